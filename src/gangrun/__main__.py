@@ -1,0 +1,3 @@
+from gangrun.cli.main import main
+
+main()

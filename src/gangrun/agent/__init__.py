@@ -1,0 +1,1 @@
+"""One node: prepare, probe, start, watch and stop its share of each gang."""

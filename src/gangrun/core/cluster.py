@@ -1,0 +1,113 @@
+"""The state in memory, and the effects gathered while one event is handled."""
+
+from dataclasses import dataclass, field
+
+from gangrun.core.effects import Effects, Note, Send, Stored
+from gangrun.core.gang import Gang
+from gangrun.core.timers import Timers
+from gangrun.model.errors import NotFoundError
+from gangrun.model.job import Job
+from gangrun.model.node import Grant, Health, Node, NodeStatus
+from gangrun.model.policy import Policy
+from gangrun.model.wire import RunId, ToAgent
+
+
+@dataclass(slots=True, eq=False)
+class LiveNode:
+    record: Node
+    health: Health = field(default_factory=Health)
+    incarnation: int = 0
+    silent_since: float | None = None
+    """None while it is connected."""
+    heard: bool = False
+    """It has connected since the server started."""
+    lost: bool = False
+    grants: dict[str, Grant] = field(default_factory=dict)
+    """By job."""
+    stale: set[RunId] = field(default_factory=set)
+    """Runs that the server has given up and that may still have processes."""
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def connected(self) -> bool:
+        return self.silent_since is None
+
+    @property
+    def status(self) -> NodeStatus:
+        if self.lost:
+            return NodeStatus.LOST
+        if not self.connected:
+            return NodeStatus.SILENT
+        if self.health.leaving:
+            return NodeStatus.LEAVING
+        if self.record.quarantined or self.health.problem:
+            return NodeStatus.QUARANTINED
+        if self.record.drained:
+            return NodeStatus.DRAINING if self.grants else NodeStatus.DRAINED
+        return NodeStatus.CLEANING if self.stale else NodeStatus.READY
+
+    @property
+    def ready(self) -> bool:
+        return self.status is NodeStatus.READY
+
+    @property
+    def free_millicpus(self) -> int:
+        return self.record.facts.millicpus - sum(grant.millicpus for grant in self.grants.values())
+
+    @property
+    def free_mem_bytes(self) -> int:
+        return self.record.facts.mem_bytes - sum(grant.mem_bytes for grant in self.grants.values())
+
+    @property
+    def free_gpus(self) -> list[str]:
+        taken = {gpu for grant in self.grants.values() for gpu in grant.gpus}.union(self.health.busy_gpus)
+        return [gpu.id for gpu in self.record.facts.gpus if gpu.id not in taken]
+
+
+class Cluster:
+    def __init__(self, stored: Stored, now: float) -> None:
+        self.now = now
+        self.policy = stored.policy or Policy()
+        self.last_serial = stored.last_serial
+        self.nodes = {node.name: LiveNode(node, silent_since=now) for node in stored.nodes}
+        self.jobs = {job.id: job for job in stored.jobs}
+        """Those that have not ended."""
+        self.gangs: dict[str, Gang] = {}
+        """By job: its latest attempt, while that holds nodes or has results to deliver."""
+        self.dependents: dict[str, set[str]] = {}
+        """By job: the jobs that wait for it, or resume from it."""
+        self.timers = Timers()
+        self.effects = Effects()
+        # What the scheduler has yet to hear of. Dicts, because their order is repeatable.
+        self.changed_jobs: dict[str, Job] = dict(self.jobs)
+        self.changed_nodes: dict[str, None] = dict.fromkeys(self.nodes)
+
+    def job(self, job_id: str) -> Job:
+        if job_id not in self.jobs:
+            raise NotFoundError(f"Job {job_id} has ended or does not exist: see `gang ps --all`.")
+        return self.jobs[job_id]
+
+    def node(self, name: str) -> LiveNode:
+        if name not in self.nodes:
+            raise NotFoundError(f"There is no node {name!r}: see `gang nodes`.")
+        return self.nodes[name]
+
+    def save(self, job: Job) -> None:
+        self.effects.jobs[job.id] = self.changed_jobs[job.id] = job
+
+    def save_node(self, node: LiveNode) -> None:
+        self.effects.nodes[node.name] = node.record
+        self.touch(node)
+
+    def touch(self, node: LiveNode) -> None:
+        """The node changed in a way that is not stored."""
+        self.changed_nodes[node.name] = None
+
+    def send(self, nodes: list[str], message: ToAgent) -> None:
+        self.effects.sends.append(Send(nodes, message))
+
+    def note(self, job: Job, text: str) -> None:
+        self.effects.notes.append(Note(job.id, len(job.attempts), text))

@@ -1,0 +1,119 @@
+"""The one way in."""
+
+from typing import assert_never
+
+from gangrun.core import attempts, events, jobs, nodes
+from gangrun.core.cluster import Cluster
+from gangrun.core.effects import Effects, Stored
+from gangrun.core.scheduling.decisions import BuildAhead, Decision, Launch, StopJob
+from gangrun.core.scheduling.scheduler import Scheduler
+from gangrun.core.timers import Timer
+from gangrun.model.api import Explanation
+from gangrun.model.job import Job
+from gangrun.model.wire import Prefetch, Report, RunId
+
+
+class Core:
+    def __init__(self, stored: Stored, now: float) -> None:
+        """Send a `Tick` next, to learn when to wake it."""
+        self.cluster = Cluster(stored, now)
+        self.scheduler = Scheduler(self.cluster, stored.usage)
+        for node in self.cluster.nodes.values():
+            nodes.watch_silence(self.cluster, node)
+        for job in stored.jobs:
+            jobs.adopt(self.cluster, job)
+            attempts.adopt(self.cluster, job)
+        self._tell_scheduler()
+
+    def handle(self, event: events.Event, now: float) -> Effects:
+        """Raises GangError to refuse an event, in which case nothing has changed."""
+        cluster = self.cluster
+        cluster.now = max(cluster.now, now)
+        self._apply(event)
+        while due := cluster.timers.pop_due(cluster.now):
+            self._expire(*due)
+        self._tell_scheduler()
+        for decision in self.scheduler.decide():
+            self._carry_out(decision)
+            self._tell_scheduler()
+        effects, cluster.effects = cluster.effects, Effects()
+        wakes = [at for at in (cluster.timers.earliest(), self.scheduler.wake_at()) if at is not None]
+        effects.wake_at = min(wakes, default=None)
+        return effects
+
+    def explain(self, job: Job, now: float, *, brief: bool = False) -> Explanation:
+        """Why the job is where it is. With `brief`, only the reason, cheaply enough for a long listing."""
+        self.cluster.now = max(self.cluster.now, now)
+        if job.schedulable:
+            return self.scheduler.explain(job, brief=brief)
+        return Explanation(reason=jobs.describe(self.cluster, job))
+
+    def _apply(self, event: events.Event) -> None:
+        cluster = self.cluster
+        match event:
+            case events.Heard(node, Report() as report):
+                nodes.reported(cluster, self.scheduler, node, report)
+            case events.Heard(node, changed):
+                assert not isinstance(changed, Report)
+                nodes.changed(cluster, self.scheduler, node, changed)
+            case events.Tick():
+                pass
+            case events.Submit():
+                jobs.submit(cluster, self.scheduler, event)
+            case events.Cancel(job, now):
+                jobs.cancel(cluster, self.scheduler, cluster.job(job), now)
+            case events.HoldJob(job):
+                jobs.hold(cluster, cluster.job(job))
+            case events.Suspend(job):
+                jobs.suspend(cluster, self.scheduler, cluster.job(job))
+            case events.Resume(job, time_s):
+                jobs.resume(cluster, self.scheduler, cluster.job(job), time_s)
+            case events.Revive(record, time_s):
+                jobs.revive(cluster, self.scheduler, record, time_s)
+            case events.SetPriority(job, priority):
+                jobs.set_priority(cluster, cluster.job(job), priority)
+            case events.SetPolicy(policy):
+                self.scheduler.check_policy(policy)
+                cluster.policy = cluster.effects.policy = policy
+                self.scheduler.policy_changed()
+            case events.Connected(hello):
+                nodes.connected(cluster, self.scheduler, hello)
+            case events.Disconnected(node):
+                nodes.disconnected(cluster, self.scheduler, node)
+            case events.DrainNode(node, reason, now):
+                nodes.drain(cluster, self.scheduler, cluster.node(node), reason, now)
+            case events.ResumeNode(node):
+                nodes.resume(cluster, cluster.node(node))
+            case events.RemoveNode(node):
+                nodes.remove(cluster, self.scheduler, cluster.node(node))
+            case _:
+                assert_never(event)
+
+    def _expire(self, timer: Timer, subject: str) -> None:
+        cluster = self.cluster
+        match timer:
+            case Timer.NODE_SILENCE:
+                nodes.give_up(cluster, cluster.nodes[subject])
+            case Timer.GANG:
+                attempts.advance(cluster, self.scheduler, cluster.gangs[subject])
+            case Timer.BACKOFF:
+                jobs.end_backoff(cluster, cluster.jobs[subject])
+
+    def _carry_out(self, decision: Decision) -> None:
+        cluster = self.cluster
+        match decision:
+            case Launch(job, grants):
+                attempts.launch(cluster, job, grants)
+            case StopJob(job, kind, message, for_job):
+                attempts.request_stop(cluster, self.scheduler, job, kind, message, for_job=for_job)
+            case BuildAhead(job, names):
+                cluster.send(names, Prefetch(RunId(job.id, job.uid, 0), job.spec))
+
+    def _tell_scheduler(self) -> None:
+        cluster = self.cluster
+        for name in cluster.changed_nodes:
+            self.scheduler.node_changed(name)
+        for job in cluster.changed_jobs.values():
+            self.scheduler.job_changed(job)
+        cluster.changed_nodes.clear()
+        cluster.changed_jobs.clear()

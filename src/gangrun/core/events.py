@@ -1,0 +1,102 @@
+"""Everything that can happen to the cluster."""
+
+from msgspec import Struct
+
+from gangrun.model.api import Submission
+from gangrun.model.job import Job
+from gangrun.model.policy import Policy
+from gangrun.model.wire import Changed, Hello, Report
+
+
+class Tick(Struct, frozen=True):
+    """`Effects.wake_at` has come."""
+
+
+class Submit(Struct, frozen=True):
+    submission: Submission
+    uid: str
+    """Random letters and digits."""
+    referenced: dict[str, list[Job]] = {}
+    """For each id in `after` and `resume_from`: its job, or its array's members, ended or not."""
+
+
+class Cancel(Struct, frozen=True):
+    job: str
+    now: bool = False
+
+
+class HoldJob(Struct, frozen=True):
+    job: str
+
+
+class Suspend(Struct, frozen=True):
+    job: str
+
+
+class Resume(Struct, frozen=True):
+    """Lets a held or suspended job go on."""
+
+    job: str
+    time_s: float | None = None
+
+
+class Revive(Struct, frozen=True):
+    """Queues a failed or cancelled job again. The core has forgotten it, so the record comes along."""
+
+    job: Job
+    time_s: float | None = None
+
+
+class SetPriority(Struct, frozen=True):
+    job: str
+    priority: int
+
+
+class SetPolicy(Struct, frozen=True):
+    policy: Policy
+
+
+class DrainNode(Struct, frozen=True):
+    node: str
+    reason: str
+    now: bool = False
+
+
+class ResumeNode(Struct, frozen=True):
+    node: str
+
+
+class RemoveNode(Struct, frozen=True):
+    node: str
+
+
+class Connected(Struct, frozen=True):
+    hello: Hello
+
+
+class Disconnected(Struct, frozen=True):
+    node: str
+
+
+class Heard(Struct, frozen=True):
+    node: str
+    message: Report | Changed
+
+
+Event = (
+    Tick
+    | Submit
+    | Cancel
+    | HoldJob
+    | Suspend
+    | Resume
+    | Revive
+    | SetPriority
+    | SetPolicy
+    | DrainNode
+    | ResumeNode
+    | RemoveNode
+    | Connected
+    | Disconnected
+    | Heard
+)

@@ -1,0 +1,42 @@
+"""Deadlines, at most one for each key."""
+
+import heapq
+from enum import IntEnum, auto
+
+
+class Timer(IntEnum):
+    NODE_SILENCE = auto()
+    GANG = auto()
+    BACKOFF = auto()
+
+
+class Timers:
+    def __init__(self) -> None:
+        self._due: dict[tuple[Timer, str], float] = {}
+        self._heap: list[tuple[float, Timer, str]] = []
+
+    def set(self, timer: Timer, subject: str, at: float | None) -> None:
+        """Replaces the timer, or with None cancels it."""
+        if at is None:
+            self._due.pop((timer, subject), None)
+        elif self._due.get((timer, subject)) != at:
+            self._due[timer, subject] = at
+            heapq.heappush(self._heap, (at, timer, subject))
+            if len(self._heap) > 2 * len(self._due) + 1000:
+                self._heap = sorted((due, *key) for key, due in self._due.items())
+
+    def earliest(self) -> float | None:
+        while self._heap:
+            at, timer, subject = self._heap[0]
+            if self._due.get((timer, subject)) == at:
+                return at
+            heapq.heappop(self._heap)
+        return None
+
+    def pop_due(self, now: float) -> tuple[Timer, str] | None:
+        at = self.earliest()
+        if at is None or at > now:
+            return None
+        _, timer, subject = heapq.heappop(self._heap)
+        del self._due[timer, subject]
+        return timer, subject

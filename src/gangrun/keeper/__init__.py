@@ -1,0 +1,1 @@
+"""The detached parent of an attempt's processes on one node. Standard library only."""

@@ -1,0 +1,1 @@
+"""Specs, records and messages: data only."""

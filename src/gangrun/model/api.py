@@ -1,0 +1,186 @@
+"""Requests and replies of the HTTP API. `--json` prints the replies as they are."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from gangrun.model.job import Cause, JobState, Phase
+from gangrun.model.node import Gpu, NodeStatus
+from gangrun.model.policy import QueuePolicy
+from gangrun.model.spec import ArraySpec, JobSpec, Priority
+
+UserName = Annotated[str, Meta(min_length=1, max_length=100)]
+
+
+class Problem(Struct, frozen=True):
+    """The body of every error reply."""
+
+    error: str
+
+
+class ServerInfo(Struct, frozen=True, kw_only=True):
+    version: str
+    role: str
+    private: bool
+    max_snapshot_bytes: int
+
+
+class Submission(Struct, frozen=True, kw_only=True):
+    spec: JobSpec
+    user: UserName
+    array: ArraySpec | None = None
+    hold: bool = False
+    key: Annotated[str, Meta(max_length=100)] | None = None
+    """Makes a retry safe: a second submission with the same key returns the first's job."""
+
+
+class Rerun(Struct, frozen=True, kw_only=True):
+    user: UserName
+    changes: dict[str, Any] = {}
+    """Fields of the spec to replace; `env` and `require` are merged."""
+    key: Annotated[str, Meta(max_length=100)] | None = None
+
+
+class Submitted(Struct, frozen=True, kw_only=True):
+    id: str
+    """The job's id, or the array's."""
+    jobs: list[str]
+    """An array's members are `ID.INDEX`."""
+    warnings: list[str] = []
+
+
+class CancelRequest(Struct, frozen=True):
+    now: bool = False
+    """Skip the grace period."""
+
+
+class ResumeRequest(Struct, frozen=True):
+    time_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    """A new allowance of running time, counted from now."""
+
+
+class PriorityRequest(Struct, frozen=True):
+    priority: Priority
+
+
+class DrainRequest(Struct, frozen=True):
+    reason: Annotated[str, Meta(min_length=1, max_length=500)] = "drained by an administrator"
+    now: bool = False
+    """Also stop its jobs together, and restart them elsewhere."""
+
+
+class AttemptView(Struct, frozen=True, kw_only=True):
+    number: int
+    nodes: list[str]
+    reason: str | None
+    phase: Phase
+    world_size: int
+    started_at: float | None
+    ended_at: float | None
+    resumed_step: int | None
+    cause: Cause | None
+
+
+class CheckpointView(Struct, frozen=True, kw_only=True):
+    step: int
+    attempt: int
+    size: int
+    committed_at: float
+    damage: str | None
+
+
+class JobSummary(Struct, frozen=True, kw_only=True):
+    id: str
+    state: JobState
+    name: str
+    user: str
+    queue: str
+    priority: int
+    preemptible: bool
+    min_nodes: int
+    max_nodes: int
+    gpus: int | Literal["all"]
+    nodes: list[str]
+    """Of the latest attempt."""
+    attempt: int
+    reason: str | None
+    submitted_at: float
+    ended_at: float | None
+    running_s: float
+
+
+class JobView(JobSummary, frozen=True, kw_only=True):
+    spec: JobSpec
+    """With the values of its variables hidden."""
+    attempts: list[AttemptView]
+    cause: Cause | None
+    """Why the job failed; for earlier failures see `attempts`."""
+    checkpoints: list[CheckpointView]
+
+
+class LogLine(Struct, frozen=True, kw_only=True):
+    time: float
+    attempt: int
+    node: str | None
+    """None for gangrun's own notes."""
+    rank: int | None
+    """None for notes, and for a node's set-up."""
+    stream: Literal["stdout", "stderr", "gang"]
+    text: str
+
+
+class LogPage(Struct, frozen=True):
+    lines: list[LogLine]
+    cursor: int
+    """Pass it back to read on."""
+    more: bool
+    """More is stored beyond the cursor."""
+    ended: bool
+    """The job has ended, so once `more` is false there is nothing to wait for."""
+
+
+class Explanation(Struct, frozen=True, kw_only=True):
+    """Why a job is not running."""
+
+    reason: str
+    details: list[str] = []
+    ahead: list[str] = []
+    reserved: list[str] = []
+    """Nodes that are reserved for it."""
+    expected_start: float | None = None
+
+
+class NodeView(Struct, frozen=True, kw_only=True):
+    name: str
+    state: NodeStatus
+    reason: str | None
+    queues: list[str]
+    labels: dict[str, str]
+    hostname: str
+    version: str
+    cpus: float
+    free_cpus: float
+    mem_bytes: int
+    free_mem_bytes: int
+    gpus: list[Gpu]
+    free_gpus: int
+    jobs: list[str]
+
+
+class QueueView(Struct, frozen=True, kw_only=True):
+    name: str
+    nodes: int
+    ready_nodes: int
+    gpus: int
+    free_gpus: int
+    running: int
+    queued: int
+    policy: QueuePolicy
+
+
+class UsageRow(Struct, frozen=True, kw_only=True):
+    user: str
+    queue: str
+    jobs: int
+    gpu_hours: float
+    cpu_hours: float

@@ -1,0 +1,29 @@
+"""Errors that are shown to people as one sentence, with no traceback."""
+
+
+class GangError(Exception):
+    """The message names the cause and the way out."""
+
+
+class InvalidError(GangError):
+    """The request or file is wrong in itself."""
+
+
+class NotFoundError(GangError):
+    """No such job, node or file."""
+
+
+class ConflictError(GangError):
+    """The request is sound, but not in the present state."""
+
+
+class DeniedError(GangError):
+    """The token is missing, wrong, or not allowed to do this."""
+
+
+class UnreachableError(GangError):
+    """The server or store did not answer; trying again may work."""
+
+
+class StorageError(GangError):
+    """A disk is full or failing; nothing was changed."""

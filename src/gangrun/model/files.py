@@ -1,0 +1,86 @@
+"""Folders described by content: code snapshots, results and checkpoints."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+"""SHA-256, in hex."""
+
+
+class FileEntry(Struct, frozen=True, omit_defaults=True):
+    path: str
+    """Relative, with forward slashes."""
+    digest: Digest
+    size: int
+    executable: bool = False
+
+
+class Manifest(Struct, frozen=True):
+    """A folder. Each file's content is the blob with its digest."""
+
+    files: list[FileEntry] = []
+    links: dict[str, str] = {}
+    """Symbolic links: path to target."""
+    empty_folders: list[str] = []
+
+
+class NodeResults(Struct, frozen=True, kw_only=True):
+    """What a job made on one node, as of the last attempt that ran there."""
+
+    node: str
+    attempt: int
+    node_rank: int
+    workdir: Manifest
+    """Files that are new or changed in the working folder; empty for a job that ran in place."""
+    output_dir: Manifest
+
+
+class CheckpointId(Struct, frozen=True, order=True):
+    attempt: int
+    serial: int
+    """Which `checkpoint()` call of the attempt, from 1."""
+
+
+class CheckpointPart(Struct, frozen=True):
+    """One rank's files, already in the store."""
+
+    serial: int
+    step: int
+    rank: int
+    files: list[FileEntry]
+
+
+class Checkpoint(Struct, kw_only=True):
+    id: CheckpointId
+    step: int
+    store: str
+    prefix: str
+    """The folder, within the store, of the job that wrote it."""
+    world_size: int
+    committed_at: float
+    files: dict[int, list[FileEntry]]
+    """By the rank that wrote them. No path appears twice."""
+    damage: str | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entries in self.files.values() for entry in entries)
+
+
+def checkpoint_folder(prefix: str, checkpoint: CheckpointId) -> str:
+    return f"{prefix}/{checkpoint.attempt}-{checkpoint.serial}"
+
+
+def checkpoint_key(prefix: str, checkpoint: CheckpointId, rank: int, path: str) -> str:
+    """Where a rank's file lies in a store."""
+    return f"{checkpoint_folder(prefix, checkpoint)}/rank-{rank}/{path}"
+
+
+class Prune(Struct, frozen=True):
+    """Delete a job's checkpoint folders up to `through`, except `keep`. Safe to repeat, or to do late."""
+
+    store: str
+    prefix: str
+    through: CheckpointId
+    keep: list[CheckpointId]

@@ -1,0 +1,245 @@
+"""The stored record of a job and its attempts."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gangrun.model.files import Checkpoint, CheckpointId
+from gangrun.model.node import Grant
+from gangrun.model.spec import JobSpec
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def final(self) -> bool:
+        return self not in (JobState.QUEUED, JobState.RUNNING)
+
+
+class Phase(StrEnum):
+    """An attempt only moves forward through these, and may skip to `ending`."""
+
+    PREPARING = "preparing"
+    PROBING = "probing"
+    RUNNING = "running"
+    ENDING = "ending"
+    ENDED = "ended"
+
+
+class StopKind(StrEnum):
+    """Why a gang was asked to stop together."""
+
+    CANCELLED = "cancelled"
+    SUSPENDED = "suspended"
+    TIME_LIMIT = "time_limit"
+    PREEMPTED = "preempted"
+    WINDOW_CLOSED = "window_closed"
+    NODE_LEAVING = "node_leaving"
+    GROWING = "growing"
+
+
+class Stop(Struct, kw_only=True):
+    kind: StopKind
+    message: str
+    requested_at: float
+    deadline: float
+    """When whatever still runs is killed."""
+    for_job: str | None = None
+    """The job that it makes way for."""
+    at_call: int | None = None
+    """The `should_stop()` call that the ranks were told to stop at."""
+    signalled: bool = False
+
+
+class CauseKind(StrEnum):
+    ERROR = "error"
+    SIGNAL = "signal"
+    OUT_OF_MEMORY = "out_of_memory"
+    HANG = "hang"
+    SETUP = "setup"
+    CHECKPOINT = "checkpoint"
+    NETWORK = "network"
+    NODE = "node"
+    TIME_LIMIT = "time_limit"
+    DEPENDENCY = "dependency"
+
+
+class KnockOn(Struct, frozen=True):
+    rank: int
+    node: str
+    message: str
+
+
+class Cause(Struct, frozen=True, kw_only=True):
+    kind: CauseKind
+    rank: int | None = None
+    node: str | None = None
+    message: str
+    detail: str = ""
+    """The traceback, the stack, or the last lines printed."""
+    exception: str | None = None
+    """The Python exception's type."""
+    also_failed: list[int] = []
+    """Ranks that failed for reasons of their own, later."""
+    knock_on: list[KnockOn] = []
+    """Ranks that failed only because they lost a peer."""
+
+
+class Seat(Struct, frozen=True):
+    """Where one node's ranks are found."""
+
+    node: str
+    address: str
+    interface: str
+    ports: list[int]
+    """One for each rank."""
+
+
+class Layout(Struct, frozen=True):
+    seats: list[Seat]
+    """By node rank."""
+    master_port: int
+
+
+class Attempt(Struct, kw_only=True):
+    number: int
+    grants: list[Grant]
+    """By node rank."""
+    created_at: float
+    phase: Phase = Phase.PREPARING
+    started_at: float | None = None
+    ended_at: float | None = None
+    layout: Layout | None = None
+    resumed_step: int | None = None
+    cooperative: bool = False
+    """Every rank calls `should_stop()`."""
+    settled_serial: int = 0
+    """The last checkpoint that this attempt committed."""
+    checkpointed_at: float | None = None
+    stop: Stop | None = None
+    lost: dict[str, str] = {}
+    """Nodes that dropped out, and how."""
+    cause: Cause | None = None
+    reason: str | None = None
+    """Why it ended."""
+
+    @property
+    def nodes(self) -> list[str]:
+        return [grant.node for grant in self.grants]
+
+    @property
+    def world_size(self) -> int:
+        return sum(grant.procs for grant in self.grants)
+
+    def running_time(self, now: float) -> float:
+        if self.started_at is None:
+            return 0.0
+        return (now if self.ended_at is None else self.ended_at) - self.started_at
+
+
+class ArrayMember(Struct, frozen=True):
+    array: str
+    index: int
+    limit: int | None
+
+
+class Pause(StrEnum):
+    HELD = "held"
+    SUSPENDED = "suspended"
+
+
+class Budget(Struct, kw_only=True):
+    """What has gone wrong since the job last made progress."""
+
+    failures: int = 0
+    interruptions: int = 0
+    last_error: str | None = None
+    """Identifies the previous failure, to tell whether it repeats."""
+
+
+class Job(Struct, kw_only=True):
+    id: str
+    serial: int
+    """Order of submission."""
+    uid: str
+    """Random: tells this job from one with the same id on another cluster."""
+    user: str
+    spec: JobSpec
+    """With the queue's policy applied, so `preemptible` is not None."""
+    submitted_at: float
+    array: ArrayMember | None = None
+    state: JobState = JobState.QUEUED
+    outcome: JobState | None = None
+    """The final state, once known. It becomes `state` when logs and results have arrived."""
+    ended_at: float | None = None
+    reason: str | None = None
+    cause: Cause | None = None
+    pause: Pause | None = None
+    awaiting: list[str] = []
+    """Jobs that must succeed first."""
+    not_before: float | None = None
+    """Set while it backs off before a retry."""
+    restarting: bool = False
+    """Its gang broke or is growing: it has first call on the nodes that it just left."""
+    evictions: int = 0
+    attempts: list[Attempt] = []
+    used_s: float = 0.0
+    """Running time of ended attempts, counted against `--time`."""
+    budget: Budget
+    suspects: dict[str, int] = {}
+    """Nodes where it failed first, and how often."""
+    avoid: list[str] = []
+    """Nodes that it is not to be placed on while the queue has enough others."""
+    checkpoints: list[Checkpoint] = []
+    """Oldest first."""
+    inherited: list[Checkpoint] = []
+    """From `--resume-from`, until it has one of its own."""
+
+    @property
+    def active(self) -> Attempt | None:
+        """The attempt that holds nodes."""
+        if self.attempts and self.attempts[-1].phase is not Phase.ENDED:
+            return self.attempts[-1]
+        return None
+
+    @property
+    def schedulable(self) -> bool:
+        """It waits for nothing but the scheduler."""
+        blocked = self.outcome or self.pause or self.awaiting or self.not_before is not None
+        return not blocked and self.active is None
+
+    @property
+    def store_prefix(self) -> str:
+        return f"job-{self.id}-{self.uid}"
+
+    @property
+    def resume_point(self) -> Checkpoint | None:
+        whole = [saved for saved in (*self.inherited, *self.checkpoints) if saved.damage is None]
+        return whole[-1] if whole else None
+
+    @property
+    def kept_checkpoints(self) -> list[CheckpointId]:
+        return [saved.id for saved in self.checkpoints]
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    """What one ended attempt held."""
+
+    job: str
+    attempt: int
+    user: str
+    queue: str
+    start: float
+    end: float
+    gpus: int
+    millicpus: int
+
+
+def stop_lead_s(time_s: float, grace_s: float) -> float:
+    """How long before its time limit a job is asked to stop. It then gets its whole grace period."""
+    return min(grace_s, time_s / 10)

@@ -1,0 +1,66 @@
+"""Nodes, and the shares of them that jobs hold."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gangrun.model.spec import Name
+
+
+class Gpu(Struct, frozen=True):
+    id: str
+    """As `CUDA_VISIBLE_DEVICES` names it on that node."""
+    model: str = ""
+    mem_bytes: int = 0
+
+
+class NodeFacts(Struct, frozen=True, kw_only=True):
+    millicpus: int
+    mem_bytes: int
+    gpus: list[Gpu] = []
+    queues: list[Name] = []
+    labels: dict[str, str] = {}
+    hostname: str = ""
+    version: str = ""
+
+
+class Health(Struct, frozen=True, kw_only=True):
+    problem: str | None = None
+    """The health check that is failing."""
+    busy_gpus: list[str] = []
+    """In use by processes that belong to no job."""
+    leaving: bool = False
+    """The agent was told to stop."""
+
+
+class Node(Struct, kw_only=True):
+    """The stored record."""
+
+    name: str
+    agent_id: str
+    facts: NodeFacts
+    drained: str | None = None
+    quarantined: str | None = None
+    strikes: list[str] = []
+    """Jobs that failed here and then passed elsewhere."""
+
+
+class NodeStatus(StrEnum):
+    READY = "ready"
+    SILENT = "silent"
+    LOST = "lost"
+    CLEANING = "cleaning"
+    LEAVING = "leaving"
+    DRAINING = "draining"
+    DRAINED = "drained"
+    QUARANTINED = "quarantined"
+
+
+class Grant(Struct, frozen=True):
+    """An attempt's share of one node."""
+
+    node: str
+    procs: int
+    millicpus: int
+    mem_bytes: int
+    gpus: list[str]

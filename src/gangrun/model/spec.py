@@ -1,0 +1,79 @@
+"""What a user asks for."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gangrun.model.files import Digest
+
+Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}\Z")]
+"""A node or queue name. It is safe as a file name and in a URL."""
+
+_Count = Annotated[int, Meta(ge=1, le=100_000)]
+_Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+_Span = Annotated[float, Meta(gt=0, le=1e9)]
+Priority = Annotated[int, Meta(ge=-(10**9), le=10**9)]
+
+SERVER_STORE = "server"
+StopSignal = Literal["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"]
+
+
+class JobSpec(Struct, frozen=True, kw_only=True):
+    command: Annotated[list[str], Meta(min_length=1)]
+    """Run with no shell. A first word that ends in `.py` is given to the job's Python."""
+    name: Annotated[str, Meta(max_length=200)] = ""
+    queue: Name = "default"
+
+    min_nodes: _Count = 1
+    max_nodes: _Count = 1
+    gpus: Annotated[int, Meta(ge=0, le=1024)] | Literal["all"] = 0
+    """On each node. With "all", nodes may differ in size."""
+    procs: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    """On each node. None: one a GPU, else one."""
+    cpus: Annotated[float, Meta(gt=0, le=100_000)] | None = None
+    """On each node. None: its GPUs' share of the node; without GPUs, one a process."""
+    mem_bytes: Annotated[int, Meta(ge=0, le=2**60)] | None = None
+    """On each node. None: its GPUs' share of the node; without GPUs, none is booked."""
+    require: dict[str, str] = {}
+    """Node labels that must match, as shell-style patterns."""
+    within: str | None = None
+    """A label, such as `rack`, that must have one value over the whole gang."""
+
+    priority: Priority = 0
+    preemptible: bool | None = None
+    """None: as the queue's policy says."""
+    time_s: _Span | None = None
+    window: str | None = None
+    after: list[str] = []
+
+    grace_s: _Seconds = 120
+    stop_signal: StopSignal = "SIGTERM"
+    retries: Annotated[int, Meta(ge=0, le=10_000)] = 3
+    hang_timeout_s: _Span | None = None
+
+    snapshot: Digest | None = None
+    """The blob that holds the `Manifest` of the working folder."""
+    workdir: str | None = None
+    """An absolute path to run in, in place of a snapshot."""
+    python: str | None = None
+    setup: str | None = None
+    env: dict[str, str] = {}
+    base_env: dict[str, str] | None = None
+    """Stands in for the agent's own environment, on a private cluster."""
+
+    checkpoint_store: str = SERVER_STORE
+    """`server`, an absolute path that all nodes share, or `s3://bucket/prefix`."""
+    keep_checkpoints: Annotated[int, Meta(ge=1, le=1000)] = 3
+    resume_from: str | None = None
+
+    @property
+    def elastic(self) -> bool:
+        return self.max_nodes > self.min_nodes
+
+
+class ArraySpec(Struct, frozen=True):
+    """A sweep: one job for each index."""
+
+    indexes: Annotated[list[Annotated[int, Meta(ge=0, le=10**9)]], Meta(min_length=1, max_length=10_000)]
+    limit: _Count | None = None
+    """How many may run at once."""

@@ -1,0 +1,283 @@
+"""Messages between agents and the server, sent as MessagePack over WebSockets.
+
+They carry state, not changes. An order may be repeated, and a report replaces the one before it, so after a
+reconnect each side just says everything again.
+"""
+
+from enum import IntEnum, StrEnum
+
+from msgspec import Struct
+
+from gangrun.model.files import Checkpoint, CheckpointId, CheckpointPart, Prune
+from gangrun.model.job import Cause, Layout
+from gangrun.model.node import Grant, Health, NodeFacts
+from gangrun.model.spec import JobSpec, Name
+
+PROTOCOL = 1
+CONTROL_PATH = "/v1/agent/control"
+LOGS_PATH = "/v1/agent/logs"
+HEARTBEAT_S = 2.0
+SILENCE_S = 10.0
+"""Either side closes a control connection on which it has heard nothing for this long."""
+
+
+class RunId(Struct, frozen=True, array_like=True):
+    """One attempt of one job. A run is a node's share of it."""
+
+    job: Name
+    uid: Name
+    attempt: int
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+# What an agent reports about a run.
+
+
+class RunPhase(IntEnum):
+    PREPARING = 0
+    RUNNING = 1
+    EXITED = 2
+    """Nothing that it started is alive, and its checkpoints are uploaded or given up."""
+    DELIVERED = 3
+    """Its logs and results are on the server."""
+
+
+class Address(Struct, frozen=True, array_like=True):
+    ip: str
+    interface: str
+
+
+class Offer(Struct, frozen=True):
+    addresses: list[Address]
+    """Best first."""
+    probe_port: int
+    master_port: int
+    rank_ports: list[int]
+
+
+class Dialled(Struct, frozen=True):
+    """What came of dialling one peer's addresses."""
+
+    node_rank: int
+    reached: list[str]
+    errors: dict[str, str]
+
+
+class ExitKind(StrEnum):
+    OK = "ok"
+    ERROR = "error"
+    SIGNAL = "signal"
+    OUT_OF_MEMORY = "out_of_memory"
+    LOST_PEER = "lost_peer"
+    STOPPED = "stopped"
+    """By the agent, with no error of its own."""
+
+
+class RankExit(Struct, frozen=True, kw_only=True):
+    rank: int
+    kind: ExitKind
+    age_s: float = 0.0
+    """How long before the report it happened: orders failures with no agreement among clocks."""
+    message: str = ""
+    detail: str = ""
+    exception: str | None = None
+
+
+class Counted(Struct, frozen=True):
+    round: int
+    highest: int | None
+    """The most `should_stop()` calls made by a rank; None if some rank has made none, or has exited."""
+
+
+class Stall(Struct, frozen=True):
+    quiet_s: float
+    paced: bool
+    """The node had shown a steady pace before."""
+
+
+class RankStack(Struct, frozen=True):
+    rank: int
+    frames: list[str]
+    """Outermost first; empty if the rank gave none."""
+    remark: str = ""
+
+
+class Report(Message, frozen=True, kw_only=True):
+    run: RunId
+    version: tuple[int, int]
+    """The agent's incarnation and a counter; a report never replaces a newer one."""
+    phase: RunPhase
+    offer: Offer | None = None
+    """Set once the node is prepared."""
+    restored: CheckpointId | None = None
+    damaged: tuple[CheckpointId, str] | None = None
+    dialled: list[Dialled] | None = None
+    trouble: Cause | None = None
+    """A failure that is no rank's exit."""
+    exits: list[RankExit] = []
+    cooperative: bool = False
+    counted: Counted | None = None
+    missed_stop: bool = False
+    """A rank was already past the agreed call."""
+    stop_received: bool = False
+    parts: list[CheckpointPart] = []
+    """Uploaded and not yet settled."""
+    stall: Stall | None = None
+    stacks: list[RankStack] | None = None
+
+
+# Agent to server, on the control connection.
+
+
+class Hello(Message, frozen=True, kw_only=True):
+    protocol: int
+    name: Name
+    agent_id: str
+    incarnation: int
+    facts: NodeFacts
+    health: Health
+    reports: list[Report] = []
+    folders: list[RunId] = []
+    """Jobs that still have a working folder here; `attempt` is 0."""
+
+
+class Changed(Message, frozen=True):
+    facts: NodeFacts
+    health: Health
+
+
+class Heartbeat(Message, frozen=True):
+    """The server answers each with another."""
+
+
+FromAgent = Hello | Report | Changed | Heartbeat
+
+
+# Server to agent, on the control connection.
+
+
+class Welcome(Message, frozen=True):
+    pass
+
+
+class Refused(Message, frozen=True):
+    message: str
+    final: bool = True
+    """Otherwise the agent tries again."""
+
+
+class Prepare(Message, frozen=True, kw_only=True):
+    """Sent again with another `resume` when a checkpoint turns out to be damaged."""
+
+    run: RunId
+    spec: JobSpec
+    node_rank: int
+    first_rank: int
+    grant: Grant
+    store_prefix: str
+    array_index: int | None = None
+    resume: Checkpoint | None = None
+    used_ports: list[int] = []
+    """Earlier attempts' master ports, which their survivors may still dial."""
+
+
+class Probe(Message, frozen=True):
+    run: RunId
+    peers: dict[int, Offer]
+    """By node rank."""
+
+
+class Start(Message, frozen=True):
+    run: RunId
+    layout: Layout
+
+
+class Hold(Message, frozen=True):
+    """Hold the ranks in `should_stop()` and count their calls."""
+
+    run: RunId
+    round: int
+
+
+class StopAt(Message, frozen=True):
+    run: RunId
+    call: int
+
+
+class Signal(Message, frozen=True):
+    """Send the job's stop signal to its training processes."""
+
+    run: RunId
+
+
+class Kill(Message, frozen=True):
+    """End the run: SIGTERM now, SIGKILL after `patience_s`, which also bounds pending uploads."""
+
+    run: RunId
+    patience_s: float
+
+
+class TakeStacks(Message, frozen=True):
+    run: RunId
+
+
+class Settled(Message, frozen=True):
+    """Checkpoint parts up to `serial` need not be reported again."""
+
+    run: RunId
+    serial: int
+
+
+class Forget(Message, frozen=True):
+    """The run's last report is stored."""
+
+    run: RunId
+
+
+class DropFolder(Message, frozen=True):
+    """The job has ended: delete its working folder once its results are delivered."""
+
+    run: RunId
+
+
+class PruneStore(Message, frozen=True):
+    """For stores that only nodes can reach."""
+
+    prune: Prune
+    env: dict[str, str]
+
+
+class Prefetch(Message, frozen=True):
+    """The node is reserved for this job: fetch its code and build its environment ahead."""
+
+    run: RunId
+    spec: JobSpec
+
+
+RunOrder = Prepare | Probe | Start | Hold | StopAt | Signal | Kill | TakeStacks | Settled | Forget
+ToAgent = Welcome | Refused | Heartbeat | RunOrder | DropFolder | PruneStore | Prefetch
+
+
+# The logs connection: the agent sends a chunk, and the server answers it.
+
+
+class LogChunk(Message, frozen=True, kw_only=True):
+    run: RunId
+    node: Name
+    offset: int
+    """Where `frames` starts in the node's spool."""
+    frames: bytes
+    """Whole frames, as `gangrun.keeper.spool` writes them. Empty, to ask for the offset."""
+    last: bool = False
+    """Make everything durable before answering."""
+
+
+class LogAck(Message, frozen=True):
+    run: RunId
+    offset: int
+    """How much of that spool the server has. A chunk that starts anywhere else was ignored."""
+    error: str | None = None
+    """It could not be stored; try again later."""

@@ -1,0 +1,1 @@
+"""The cluster that `gang run` starts on this machine when no server is configured."""

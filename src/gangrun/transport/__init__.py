@@ -1,0 +1,1 @@
+"""Talking to the server and to checkpoint stores, for clients and agents alike."""
