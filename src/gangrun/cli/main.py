@@ -1,0 +1,123 @@
+"""The entry point. A command's module is imported only when it runs, so that `gang ps` stays quick."""
+
+import importlib
+import io
+import os
+import signal
+import sys
+
+import click
+
+from gangrun import __version__
+from gangrun.cli.context import server_options
+from gangrun.cli.text import printable
+from gangrun.model.errors import GangError
+
+# Section of the help -> command -> its module in this package.
+SECTIONS = {
+    "Run jobs": {"run": "run", "rerun": "run", "wait": "follow", "pull": "pull"},
+    "Look at jobs": {"ps": "ps", "show": "show", "logs": "follow", "why": "show"},
+    "Steer jobs": dict.fromkeys(("cancel", "hold", "release", "suspend", "resume", "priority"), "steer"),
+    "Look after a cluster": {
+        "nodes": "nodes",
+        "queues": "queues",
+        "policy": "policy",
+        "usage": "usage",
+        "server": "server",
+        "agent": "agent",
+        "simulate": "simulate",
+    },
+    "Set up": dict.fromkeys(("login", "logout", "completion"), "account"),
+}
+_MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        module = importlib.import_module(f"gangrun.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from gangrun.client.spelling import suggestion
+
+            ctx.fail(f"There is no command {args[0]!r}{suggestion(args[0], _MODULES)}")
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in SECTIONS.items():
+            commands = [(name, self.get_command(ctx, name)) for name in names]
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{name:10}", command.get_short_help_str(80)) for name, command in commands if command]
+                )
+
+
+@click.group(
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(__version__, "-V", "--version", message="gangrun %(version)s")
+@server_options
+def gang() -> None:
+    """Run training jobs on several machines at once.
+
+    With no server configured, jobs run on a private cluster on this machine.
+
+    \b
+    Examples:
+      gang run -N 2 train.py --lr 3e-4
+      gang ps
+      gang logs 12 -f
+      gang pull 12
+    """
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # A job may print what this terminal cannot.
+    try:
+        status = _run()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    sys.exit(status)
+
+
+def _run() -> int:
+    try:
+        status = gang.main(prog_name="gang", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        return error.exit_code
+    except click.UsageError as error:
+        message = error.format_message()
+        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+        return _fail(message + ("" if message.endswith((".", "?", "?)")) else ".") + hint, error.exit_code)
+    except click.ClickException as error:
+        return _fail(error.format_message(), error.exit_code)
+    except GangError as error:
+        return _fail(str(error), 1)
+    except click.Abort:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return _fail(f"{place}{error.strerror or error}.", 1)
+    return status if isinstance(status, int) else 0
+
+
+def _fail(message: str, status: int) -> int:
+    click.echo(f"gang: {printable(message, lines=True)}", err=True)
+    return status

@@ -1,0 +1,167 @@
+"""TOML and YAML files, as people save them.
+
+YAML 1.1 guesses types: `2:8` is 128, `no` is false and `010` is 8. Here a scalar becomes a number or a
+boolean only if it would print back as it was typed, so nothing is ever misread.
+"""
+
+import codecs
+import datetime
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gangrun.model.errors import InvalidError
+
+_MAX_BYTES = 4 * 2**20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+def read_text(path: Path | str) -> str:
+    """A small text file in UTF-8, UTF-16 or UTF-32, with its line ends made `\\n`."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidError(f"Cannot read {path}: {(error.strerror or str(error)).lower()}.") from None
+    if len(data) > _MAX_BYTES:
+        raise InvalidError(f"{path} is too large to be a file of settings: check the path.")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidError(f"{path}, line {line}, is not {encoding.upper()}: save it as UTF-8.") from None
+    if "\0" in text:
+        raise InvalidError(f"{path} is not a text file: save it as UTF-8.")
+    # A DOS end-of-file mark survives `copy a+b` on Windows.
+    return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
+
+
+def read_mapping(path: Path | str, *, as_text: bool = False) -> dict[str, Any]:
+    """The file's top-level table. With `as_text`, every scalar is a string, or None if left empty."""
+    text = read_text(path)
+    suffix = Path(path).suffix.lower()
+    looks_like_toml = re.search(r"""^(\[[\w."' -]+\]|[\w."'-]+[ \t]*=)""", text, re.MULTILINE)
+    is_toml = suffix == ".toml" or (suffix not in (".yaml", ".yml", ".json") and looks_like_toml)
+    try:
+        value = _read_toml(text, as_text) if is_toml else _read_yaml(text, as_text)
+    except InvalidError as error:
+        raise InvalidError(f"{path}, {error}") from None
+    except RecursionError:
+        raise InvalidError(f"{path} is nested too deeply, or refers to itself: flatten it.") from None
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise InvalidError(f"{path} must hold `key: value` lines (YAML) or `key = value` lines (.toml).")
+    return value
+
+
+def _read_toml(text: str, as_text: bool) -> Any:
+    parse_float: Callable[[str], Any] = str if as_text else float
+    try:
+        return _plain_toml(tomllib.loads(text, parse_float=parse_float), as_text)
+    except ValueError as error:
+        problem, _, place = str(error).partition(" (at ")
+        found = re.search(r"line (\d+)", place)
+        lines = text.rstrip("\n").split("\n")
+        number = min(int(found[1]), len(lines)) if found else len(lines)
+        line = lines[number - 1].strip()
+        if problem.startswith(("Cannot overwrite", "Cannot declare")):
+            key = line.partition("=")[0].strip()
+            raise InvalidError(f"line {number}: {key} is given twice: keep one.") from None
+        raise InvalidError(
+            f"line {number}, is not valid TOML ({problem[:1].lower()}{problem[1:]}): {line[:80]!r}; "
+            'write key = "value", with straight quotes around text such as "2:8" or "8G".'
+        ) from None
+
+
+def _plain_toml(value: Any, as_text: bool) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain_toml(item, as_text) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain_toml(item, as_text) for item in value]
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if as_text and isinstance(value, int):
+        return str(value).lower()
+    return value
+
+
+def _read_yaml(text: str, as_text: bool) -> Any:
+    try:
+        documents = list(yaml.compose_all(text, Loader=yaml.SafeLoader))
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        way_out = "indent with spaces" if "'\\t'" in str(error) else "check its indentation and quotes"
+        raise InvalidError(
+            f"line {mark.line + 1 if mark else 1}, is not valid YAML ({error.problem}): {way_out}."
+        ) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise InvalidError(f"line {line}, holds a control character: remove it.") from None
+    documents = [node for node in documents if node.value != ""]
+    if len(documents) > 1:
+        raise InvalidError(f"line {documents[1].start_mark.line + 1}, begins a second document: keep one.")
+    return _YamlValues(as_text).build(documents[0]) if documents else None
+
+
+class _YamlValues:
+    def __init__(self, as_text: bool) -> None:
+        self._as_text = as_text
+        self._built: dict[int, Any] = {}  # An alias is built once, however often it is used.
+
+    def build(self, node: yaml.Node) -> Any:
+        if id(node) not in self._built:
+            self._built[id(node)] = self._build(node)
+        return self._built[id(node)]
+
+    def _build(self, node: yaml.Node) -> Any:
+        if node.tag.startswith("!"):
+            raise InvalidError(f"line {node.start_mark.line + 1}: put quotes around {node.tag}.")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node)
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else self._scalar(node.value)
+        return [self.build(item) for item in node.value]
+
+    def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise InvalidError(f"line {line}: put quotes around text that holds braces or brackets.")
+            built = self.build(value)
+            if key.tag == _MERGE_TAG:
+                for source in built if isinstance(built, list) else [built]:
+                    if not isinstance(source, dict):
+                        raise InvalidError(f"line {line}: << must be followed by a mapping.")
+                    merged = source | merged
+            elif key.value in own:
+                raise InvalidError(f"line {line}: {key.value} is given twice: keep one.")
+            else:
+                own[key.value] = built
+        return merged | own
+
+    def _scalar(self, text: str) -> Any:
+        if text == "":
+            return None
+        if self._as_text:
+            return text
+        if re.fullmatch(r"0|-?[1-9][0-9]{0,30}", text):
+            return int(text)
+        if re.fullmatch(r"-?[0-9]+\.[0-9]+", text) and repr(float(text)) == text:
+            return float(text)
+        return {"true": True, "false": False, "null": None, "~": None}.get(text, text)
