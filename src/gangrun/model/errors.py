@@ -27,3 +27,7 @@ class UnreachableError(GangError):
 
 class StorageError(GangError):
     """A disk is full or failing; nothing was changed."""
+
+
+class DamagedError(GangError):
+    """A stored file is missing, or is not what was written."""
