@@ -1,0 +1,103 @@
+"""Reading and writing files so that a crash or a full disk leaves the old state or the new."""
+
+import errno
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gangrun.model.errors import DeniedError, StorageError
+
+CHUNK = 1 << 20
+
+
+@contextmanager
+def disk_errors(doing: str) -> Iterator[None]:
+    """Turns an OSError into a sentence that begins "Cannot <doing>"."""
+    try:
+        yield
+    except PermissionError as error:
+        raise DeniedError(f"Cannot {doing} ({error.strerror}): check its permissions.") from None
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = "free some space there" if full else "check that path and its disk"
+        raise StorageError(f"Cannot {doing} ({error.strerror or error}): {advice}.") from None
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    with disk_errors(f"read {path}"), path.open("rb", buffering=0) as file:
+        while chunk := file.read(CHUNK):
+            yield chunk
+
+
+def sync(path: Path) -> None:
+    """Makes a file's content, or a folder's entries, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folders(folder: Path) -> None:
+    """`mkdir -p`, durably."""
+    if not folder.is_dir():
+        make_folders(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """Atomic and durable."""
+    with PartialFile(path.parent, mode) as partial:
+        partial.write(data)
+        partial.publish(path, durable=True)
+
+
+class PartialFile:
+    """A file that is hashed as it is written, and vanishes unless it is published."""
+
+    def __init__(self, folder: Path, mode: int = 0o666) -> None:
+        self.path = folder / f".partial-{os.urandom(8).hex()}"
+        self.size = 0
+        self._hash = hashlib.sha256()
+        self._file = os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")
+        self._published = False
+
+    def __enter__(self) -> "PartialFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard()
+
+    @property
+    def digest(self) -> str:
+        return self._hash.hexdigest()
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._file.write(data)
+        self._hash.update(data)
+        self.size += len(data)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def publish(self, destination: Path, *, durable: bool = False) -> None:
+        self.close()
+        if durable:
+            sync(self.path)
+        self.path.replace(destination)
+        self._published = True
+        if durable:
+            sync(destination.parent)
+
+    def discard(self) -> None:
+        if not self._published:
+            with suppress(OSError):
+                self.close()
+            with suppress(OSError):
+                self.path.unlink()

@@ -1,0 +1,35 @@
+"""What both ends of the HTTP API agree on, besides the types in `model.api`."""
+
+from gangrun.model import errors
+
+DEFAULT_PORT = 7411
+VERSION_HEADER = "gangrun-version"
+"""On every reply, which tells the server from a proxy or a stranger."""
+KEEP_ALIVE_S = 60
+"""How long the server keeps an idle connection."""
+MAX_DIGESTS = 10_000
+"""In one request."""
+
+STATUS_OF: dict[type[errors.GangError], int] = {
+    errors.InvalidError: 400,
+    errors.DeniedError: 403,
+    errors.NotFoundError: 404,
+    errors.ConflictError: 409,
+    errors.DamagedError: 410,
+    errors.UnreachableError: 503,
+    errors.StorageError: 507,
+}
+_ERROR_OF = {status: kind for kind, status in STATUS_OF.items()} | {401: errors.DeniedError}
+
+
+def error_for(status: int, message: str) -> errors.GangError:
+    return _ERROR_OF.get(status, errors.InvalidError if status < 500 else errors.GangError)(message)
+
+
+def is_loopback(host: str) -> bool:
+    numeric = host.replace(".", "").isdigit()
+    return host in ("localhost", "::1") or (numeric and host.startswith("127."))
+
+
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,162 @@
+"""Checkpoints in S3, or anything that speaks its API."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gangrun.model.errors import DeniedError, GangError, InvalidError, StorageError, UnreachableError
+from gangrun.model.files import FileEntry, Prune
+from gangrun.transport.blobs import digest_file
+from gangrun.transport.disk import PartialFile, disk_errors
+from gangrun.transport.folders import split_path
+from gangrun.transport.stores.base import Store, changed, doomed, missing, verify
+
+_SETTINGS = {
+    "AWS_PROFILE": "profile",
+    "AWS_CONFIG_FILE": "config_file",
+    "AWS_SHARED_CREDENTIALS_FILE": "credentials_file",
+    "AWS_CA_BUNDLE": "ca_bundle",
+}
+
+
+class S3Store(Store):
+    def __init__(self, url: str, env: Mapping[str, str]) -> None:
+        self._url = url
+        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
+        if not self._bucket:
+            raise InvalidError(f"{url!r} names no bucket: write it like s3://bucket/prefix.")
+        try:
+            from boto3.s3.transfer import TransferConfig
+        except ImportError:
+            raise InvalidError(
+                f"The checkpoint store {url} needs boto3 on this machine: pip install 'gangrun[s3]'."
+            ) from None
+        self._transfer = TransferConfig(multipart_chunksize=16 << 20, max_concurrency=4)
+        with self._errors():
+            try:
+                self._s3 = _client(env)
+            except ValueError as error:
+                raise InvalidError(f"Cannot use {url} ({error}): check AWS_ENDPOINT_URL.") from None
+
+    def check(self) -> None:
+        probe = f"{self._prefix}.gangrun-check-{os.urandom(8).hex()}"
+        with self._errors():
+            self._s3.put_object(Bucket=self._bucket, Key=probe, Body=b"")
+            self._s3.delete_object(Bucket=self._bucket, Key=probe)
+
+    def put(self, key: str, source: Path, entry: FileEntry, progress: Callable[[], None]) -> None:
+        with disk_errors(f"read {source}"), self._errors():
+            if source.stat().st_size != entry.size:
+                raise changed(source)
+            self._s3.upload_file(
+                str(source),
+                self._bucket,
+                self._key(key),
+                Callback=lambda _: progress(),
+                Config=self._transfer,
+            )
+        progress()
+
+    def get(self, key: str, destination: Path, entry: FileEntry) -> None:
+        from botocore.exceptions import ClientError
+
+        with disk_errors(f"write {destination}"), self._errors():
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            with PartialFile(destination.parent, 0o777 if entry.executable else 0o666) as partial:
+                try:
+                    with partial.path.open("r+b") as file:  # Its parts arrive in any order.
+                        self._s3.download_fileobj(self._bucket, self._key(key), file, Config=self._transfer)
+                except ClientError as error:
+                    if error.response["Error"].get("Code") not in ("404", "NoSuchKey"):
+                        raise
+                    # A missing bucket is a bare 404 too, and fails this.
+                    self._s3.list_objects_v2(Bucket=self._bucket, Prefix=self._key(key), MaxKeys=1)
+                    raise missing(key) from None
+                verify(key, entry, partial.path.stat().st_size, digest_file(partial.path))
+                partial.publish(destination)
+
+    def prune(self, prune: Prune) -> None:
+        folder = self._key(prune.prefix) + "/"
+        with self._errors():
+            for page in self._s3.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=folder
+            ):
+                keys = [found["Key"] for found in page.get("Contents", [])]
+                old = [{"Key": key} for key in keys if doomed(prune, key[len(folder) :].partition("/")[0])]
+                if not old:
+                    continue
+                reply = self._s3.delete_objects(Bucket=self._bucket, Delete={"Objects": old, "Quiet": True})
+                if failures := reply.get("Errors"):
+                    raise StorageError(
+                        f"Cannot delete old checkpoints in {self._url} ({failures[0].get('Code')}): "
+                        "check the bucket's policy."
+                    )
+
+    def _key(self, key: str) -> str:
+        split_path(key)
+        return self._prefix + key
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        from boto3.exceptions import Boto3Error
+        from botocore.exceptions import BotoCoreError, ClientError
+        from s3transfer.exceptions import RetriesExceededError
+
+        try:
+            yield
+        except (Boto3Error, BotoCoreError, ClientError, RetriesExceededError) as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: BaseException) -> GangError:
+        from botocore import exceptions
+
+        if isinstance(error.__context__, exceptions.ClientError):
+            error = error.__context__
+        credentials = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the node's AWS profile"
+        if isinstance(error, exceptions.ClientError):
+            code = error.response["Error"].get("Code")
+            status = error.response["ResponseMetadata"].get("HTTPStatusCode", 500)
+            if code == "NoSuchBucket":
+                return UnreachableError(
+                    f"The bucket of {self._url} does not exist: create it, or check its name."
+                )
+            if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
+                return DeniedError(f"{self._url} refused access ({code}): {credentials}.")
+            if status < 500 or status == 507:
+                return StorageError(f"{self._url} refused the request ({code}): check the bucket's settings.")
+        detail = " ".join(str(error).split())
+        if isinstance(
+            error,
+            exceptions.NoCredentialsError | exceptions.PartialCredentialsError | exceptions.ProfileNotFound,
+        ):
+            return DeniedError(f"There are no credentials for {self._url} ({detail}): {credentials}.")
+        if isinstance(error, exceptions.ParamValidationError):
+            return InvalidError(f"{self._url!r} names no valid bucket: write it like s3://bucket/prefix.")
+        return UnreachableError(
+            f"Cannot reach {self._url} ({detail}): check the network and AWS_ENDPOINT_URL."
+        )
+
+
+def _client(env: Mapping[str, str]) -> Any:
+    import boto3
+    import botocore.session
+    from botocore.config import Config
+
+    session = botocore.session.Session()
+    for variable, setting in _SETTINGS.items():
+        if env.get(variable):
+            session.set_config_variable(setting, env[variable])
+    if env.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
+        session.get_component("credential_provider").remove("iam-role")
+    return boto3.Session(botocore_session=session).client(
+        "s3",
+        endpoint_url=env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL") or None,
+        region_name=env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or None,
+        aws_access_key_id=env.get("AWS_ACCESS_KEY_ID") or None,
+        aws_secret_access_key=env.get("AWS_SECRET_ACCESS_KEY") or None,
+        aws_session_token=env.get("AWS_SESSION_TOKEN") or None,
+        config=Config(connect_timeout=10, retries={"mode": "standard"}, max_pool_connections=16),
+    )
