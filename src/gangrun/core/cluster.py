@@ -19,11 +19,11 @@ class LiveNode:
     incarnation: int = 0
     silent_since: float | None = None
     """None while it is connected."""
-    heard: bool = False
-    """It has connected since the server started."""
     lost: bool = False
     grants: dict[str, Grant] = field(default_factory=dict)
     """By job."""
+    gangs: dict[str, Gang] = field(default_factory=dict)
+    """By job: those it is in, including any that only have results left to deliver."""
     stale: set[RunId] = field(default_factory=set)
     """Runs that the server has given up and that may still have processes."""
 

@@ -46,7 +46,7 @@ class Core:
         self.cluster.now = max(self.cluster.now, now)
         if job.schedulable:
             return self.scheduler.explain(job, brief=brief)
-        return Explanation(reason=jobs.describe(self.cluster, job))
+        return Explanation(reason=jobs.describe(job))
 
     def _apply(self, event: events.Event) -> None:
         cluster = self.cluster

@@ -84,6 +84,8 @@ class Cause(Struct, frozen=True, kw_only=True):
     """The traceback, the stack, or the last lines printed."""
     exception: str | None = None
     """The Python exception's type."""
+    exit_code: int | None = None
+    """As a shell would give it: 128 plus the number, for a signal."""
     also_failed: list[int] = []
     """Ranks that failed for reasons of their own, later."""
     knock_on: list[KnockOn] = []
@@ -122,6 +124,8 @@ class Attempt(Struct, kw_only=True):
     """The last checkpoint that this attempt committed."""
     checkpointed_at: float | None = None
     stop: Stop | None = None
+    broke: bool = False
+    """It is ending because something failed, not because it was asked to."""
     lost: dict[str, str] = {}
     """Nodes that dropped out, and how."""
     cause: Cause | None = None

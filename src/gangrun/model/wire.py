@@ -84,6 +84,7 @@ class RankExit(Struct, frozen=True, kw_only=True):
     message: str = ""
     detail: str = ""
     exception: str | None = None
+    exit_code: int | None = None
 
 
 class Counted(Struct, frozen=True):
@@ -214,10 +215,12 @@ class Signal(Message, frozen=True):
 
 
 class Kill(Message, frozen=True):
-    """End the run: SIGTERM now, SIGKILL after `patience_s`, which also bounds pending uploads."""
+    """End the run: SIGTERM now, SIGKILL after `patience_s`. A repeat can only shorten the waits."""
 
     run: RunId
-    patience_s: float
+    patience_s: float = 0.0
+    uploads_s: float = 0.0
+    """How long finished checkpoint parts may still take to upload."""
 
 
 class TakeStacks(Message, frozen=True):

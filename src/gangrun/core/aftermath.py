@@ -1,0 +1,135 @@
+"""What becomes of a job when an attempt has ended."""
+
+from gangrun.core import checkpoints, retries, verdict
+from gangrun.core.cluster import Cluster
+from gangrun.core.gang import Gang
+from gangrun.core.scheduling.scheduler import Scheduler
+from gangrun.core.timers import Timer
+from gangrun.model.job import Cause, CauseKind, Job, JobState, Phase, Stop, StopKind, Usage, stop_lead_s
+from gangrun.model.units import format_duration
+from gangrun.model.wire import DropFolder, ExitKind, RunId
+
+_NETWORK_BACKOFF_S = 10.0
+
+
+def end_attempt(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
+    """Nothing of the attempt is alive on any node that still answers."""
+    job, attempt = gang.job, gang.attempt
+    attempt.phase, attempt.ended_at = Phase.ENDED, cluster.now
+    job.used_s += attempt.running_time(cluster.now)
+    _release(cluster, gang)
+    checkpoints.tidy(cluster, gang)
+    cluster.save(job)
+    if attempt.running_time(cluster.now) >= retries.PROGRESS_S:
+        retries.made_progress(cluster, job, attempt)
+
+    stop = attempt.stop
+    finished = sum(exited.exit.kind is ExitKind.OK for exited in gang.exits.values()) == gang.world_size
+    if job.outcome is JobState.CANCELLED:
+        attempt.reason = job.reason = "cancelled"
+    elif finished and not (gang.stop_received or attempt.broke):
+        attempt.reason, job.outcome, job.reason = "succeeded", JobState.SUCCEEDED, None
+        retries.succeeded(cluster, job, attempt)
+    elif stop is None or attempt.broke:
+        _after_failure(cluster, scheduler, gang)
+    else:
+        _after_stop(cluster, gang, stop)
+    if job.outcome is None:
+        _fail_if_out_of_time(job, stop)
+    if job.outcome is None:
+        job.state = JobState.QUEUED
+
+
+def conclude(cluster: Cluster, first: Job) -> None:
+    """Makes the job's outcome final, and with it that of jobs that were waiting for it in vain."""
+    ending = [first]
+    while ending:
+        job = ending.pop()
+        assert job.outcome is not None
+        job.state, job.ended_at, job.pause = job.outcome, cluster.now, None
+        job.not_before, job.restarting = None, False
+        cluster.timers.set(Timer.BACKOFF, job.id, None)
+        del cluster.jobs[job.id]
+        cluster.save(job)
+        if visited := list(dict.fromkeys(grant.node for past in job.attempts for grant in past.grants)):
+            cluster.send(visited, DropFolder(RunId(job.id, job.uid, 0)))
+        for other in (*job.awaiting, job.spec.resume_from):
+            cluster.dependents.get(other or "", set()).discard(job.id)
+        for dependent_id in sorted(cluster.dependents.pop(job.id, ())):
+            dependent = cluster.jobs.get(dependent_id)
+            if dependent is None or dependent.outcome or job.id not in dependent.awaiting:
+                continue
+            dependent.awaiting.remove(job.id)
+            cluster.save(dependent)
+            if job.state is not JobState.SUCCEEDED:
+                how = "failed" if job.state is JobState.FAILED else "was cancelled"
+                message = f"job {job.id}, which it was to run after, {how}"
+                _fail(dependent, Cause(kind=CauseKind.DEPENDENCY, message=message), message)
+                ending.append(dependent)
+
+
+def _release(cluster: Cluster, gang: Gang) -> None:
+    job, attempt = gang.job, gang.attempt
+    for grant in attempt.grants:
+        if node := cluster.nodes.get(grant.node):
+            node.grants.pop(job.id, None)
+            cluster.touch(node)
+    if attempt.started_at is not None:
+        usage = Usage(
+            job=job.id,
+            attempt=attempt.number,
+            user=job.user,
+            queue=job.spec.queue,
+            start=attempt.started_at,
+            end=cluster.now,
+            gpus=sum(len(grant.gpus) for grant in attempt.grants),
+            millicpus=sum(grant.millicpus for grant in attempt.grants),
+        )
+        cluster.effects.usage.append(usage)
+
+
+def _after_failure(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
+    job, attempt = gang.job, gang.attempt
+    cause = attempt.cause = verdict.judge(gang)
+    attempt.reason = verdict.headline(cause)
+    giving_up = retries.charge_failure(scheduler, job, attempt, cause)
+    text = f"Attempt {attempt.number} failed: {attempt.reason.rstrip('.')}."
+    cluster.note(job, f"{text} {giving_up or ('It is suspended' if job.pause else 'Restarting')}.")
+    if giving_up:
+        _fail(job, cause, attempt.reason)
+        return
+    job.reason = f"restarting after {attempt.reason}"
+    job.restarting = not job.pause and (attempt.stop is None or attempt.stop.kind is not StopKind.PREEMPTED)
+    if cause.kind is CauseKind.NETWORK:
+        job.not_before = cluster.now + _NETWORK_BACKOFF_S
+        cluster.timers.set(Timer.BACKOFF, job.id, job.not_before)
+
+
+def _after_stop(cluster: Cluster, gang: Gang, stop: Stop) -> None:
+    job, attempt = gang.job, gang.attempt
+    attempt.reason = job.reason = stop.message
+    job.restarting = not job.pause and stop.kind in (StopKind.GROWING, StopKind.NODE_LEAVING)
+    if stop.kind is StopKind.PREEMPTED:
+        job.evictions += 1
+    saved = job.resume_point
+    last = f"; its last checkpoint is at step {saved.step}" if saved else ""
+    cluster.note(job, f"Attempt {attempt.number} stopped{last}.")
+    interrupted = stop.kind in (StopKind.PREEMPTED, StopKind.NODE_LEAVING) and attempt.started_at is not None
+    if interrupted and (giving_up := retries.charge_interruption(job)):
+        _fail(job, Cause(kind=CauseKind.NODE, message=f"{giving_up}; last: {stop.message}"), giving_up)
+
+
+def _fail_if_out_of_time(job: Job, stop: Stop | None) -> None:
+    limit = job.spec.time_s
+    if limit is None:
+        return
+    if (stop and stop.kind is StopKind.TIME_LIMIT) or job.used_s >= limit - stop_lead_s(
+        limit, job.spec.grace_s
+    ):
+        reason = f"reached its time limit of {format_duration(limit)}"
+        message = f"It {reason}; `gang resume {job.id}` carries on from its last checkpoint."
+        _fail(job, Cause(kind=CauseKind.TIME_LIMIT, message=message), reason)
+
+
+def _fail(job: Job, cause: Cause, reason: str) -> None:
+    job.outcome, job.cause, job.reason = JobState.FAILED, cause, reason

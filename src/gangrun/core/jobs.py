@@ -1,0 +1,197 @@
+"""What users do to jobs."""
+
+from copy import deepcopy
+
+from msgspec.structs import replace
+
+from gangrun.core import aftermath, attempts
+from gangrun.core.cluster import Cluster
+from gangrun.core.events import Submit
+from gangrun.core.scheduling.scheduler import Scheduler
+from gangrun.core.timers import Timer
+from gangrun.model.api import Submitted
+from gangrun.model.errors import ConflictError, InvalidError, NotFoundError
+from gangrun.model.files import Checkpoint
+from gangrun.model.job import ArrayMember, Budget, Job, JobState, Pause, StopKind
+from gangrun.model.spec import SERVER_STORE, JobSpec
+
+
+def submit(cluster: Cluster, scheduler: Scheduler, event: Submit) -> None:
+    submission = event.submission
+    _check(submission.spec)
+    spec, warnings = scheduler.admit(submission.spec, submission.user)
+    awaiting = _unfinished(spec.after, event.referenced)
+    inherited = _checkpoints_of(spec.resume_from, event.referenced) if spec.resume_from else []
+
+    cluster.last_serial += 1
+    number = str(cluster.last_serial)
+    members: dict[str, ArrayMember | None] = {number: None}
+    if array := submission.array:
+        members = {f"{number}.{index}": ArrayMember(number, index, array.limit) for index in array.indexes}
+    for job_id, member in members.items():
+        job = cluster.jobs[job_id] = Job(
+            id=job_id,
+            serial=cluster.last_serial,
+            uid=event.uid,
+            user=submission.user,
+            spec=spec,
+            submitted_at=cluster.now,
+            array=member,
+            pause=Pause.HELD if submission.hold else None,
+            awaiting=list(awaiting),
+            budget=Budget(),
+            inherited=deepcopy(inherited) if inherited else [],
+        )
+        adopt(cluster, job)
+        cluster.save(job)
+    cluster.effects.submitted = Submitted(id=number, jobs=list(members), warnings=warnings)
+
+
+def adopt(cluster: Cluster, job: Job) -> None:
+    """Indexes a new or stored job."""
+    source = job.spec.resume_from if job.inherited else None
+    for other in (*job.awaiting, source):
+        if other in cluster.jobs:
+            cluster.dependents.setdefault(other, set()).add(job.id)
+    cluster.timers.set(Timer.BACKOFF, job.id, job.not_before)
+
+
+def cancel(cluster: Cluster, scheduler: Scheduler, job: Job, now: bool) -> None:
+    if job.outcome is None:
+        job.outcome = JobState.CANCELLED
+        cluster.save(job)
+    if job.active:
+        attempts.request_stop(cluster, scheduler, job, StopKind.CANCELLED, "it was cancelled", now=now)
+    elif job.outcome is JobState.CANCELLED:
+        job.reason = "cancelled"
+        if job.id not in cluster.gangs:
+            aftermath.conclude(cluster, job)
+
+
+def hold(cluster: Cluster, job: Job) -> None:
+    _require_open(job)
+    if job.active:
+        raise ConflictError(f"Job {job.id} has already started: `gang suspend {job.id}` stops it for later.")
+    job.pause, job.restarting = job.pause or Pause.HELD, False
+    cluster.save(job)
+
+
+def suspend(cluster: Cluster, scheduler: Scheduler, job: Job) -> None:
+    _require_open(job)
+    job.pause, job.restarting = Pause.SUSPENDED, False
+    cluster.save(job)
+    if job.active:
+        attempts.request_stop(cluster, scheduler, job, StopKind.SUSPENDED, "it was suspended")
+
+
+def resume(cluster: Cluster, scheduler: Scheduler, job: Job, time_s: float | None) -> None:
+    _require_open(job)
+    if job.pause is None:
+        raise ConflictError(f"Job {job.id} is neither held nor suspended: see `gang why {job.id}`.")
+    if time_s is not None:
+        job.spec, _ = scheduler.admit(replace(job.spec, time_s=time_s), job.user)
+        job.used_s = -job.active.running_time(cluster.now) if job.active else 0.0
+    job.pause = None
+    cluster.save(job)
+
+
+def revive(cluster: Cluster, scheduler: Scheduler, record: Job, time_s: float | None) -> None:
+    if record.id in cluster.jobs or record.state not in (JobState.FAILED, JobState.CANCELLED):
+        raise ConflictError(
+            f"Job {record.id} has neither failed nor been cancelled: `gang rerun {record.id}` runs it again."
+        )
+    spec, _ = scheduler.admit(replace(record.spec, time_s=time_s or record.spec.time_s), record.user)
+    job = cluster.jobs[record.id] = replace(
+        record,
+        spec=spec,
+        state=JobState.QUEUED,
+        outcome=None,
+        ended_at=None,
+        reason=None,
+        cause=None,
+        awaiting=[],
+        used_s=0.0,
+        budget=Budget(),
+    )
+    adopt(cluster, job)
+    cluster.save(job)
+    cluster.note(job, "Resumed.")
+
+
+def set_priority(cluster: Cluster, job: Job, priority: int) -> None:
+    _require_open(job)
+    job.spec = replace(job.spec, priority=priority)
+    cluster.save(job)
+
+
+def end_backoff(cluster: Cluster, job: Job) -> None:
+    job.not_before = None
+    cluster.save(job)
+
+
+def describe(job: Job) -> str:
+    """Why a job that is not up to the scheduler is where it is."""
+    if job.state.final:
+        return job.reason or job.state.value
+    if job.active:
+        return job.reason or "running"
+    if job.outcome:
+        return "collecting its logs and results"
+    if job.pause is Pause.HELD:
+        return f"held until `gang release {job.id}`"
+    if job.pause is Pause.SUSPENDED:
+        return f"suspended until `gang resume {job.id}`"
+    if job.awaiting:
+        more = f" and {len(job.awaiting) - 3} more" if len(job.awaiting) > 3 else ""
+        return f"waiting for job {', '.join(job.awaiting[:3])}{more} to succeed"
+    return job.reason or "waiting"
+
+
+def _require_open(job: Job) -> None:
+    if job.outcome:
+        raise ConflictError(f"Job {job.id} is already ending: see `gang show {job.id}`.")
+
+
+def _check(spec: JobSpec) -> None:
+    store = spec.checkpoint_store
+    if store != SERVER_STORE and not store.startswith(("/", "s3://")):
+        raise InvalidError(
+            f"{store!r} is no checkpoint store: give `server`, an absolute path or s3://bucket/prefix."
+        )
+    if spec.workdir is not None and not spec.workdir.startswith("/"):
+        raise InvalidError(f"The working folder {spec.workdir!r} must be an absolute path on the nodes.")
+    variables = {**(spec.base_env or {}), **spec.env}
+    if bad := [name for name in variables if not name or "=" in name]:
+        raise InvalidError(f"{bad[0]!r} cannot be the name of a variable: write NAME=VALUE.")
+    words = [*spec.command, *variables, *variables.values(), spec.workdir, spec.python, spec.setup, store]
+    if any(word and "\0" in word for word in words):
+        raise InvalidError(
+            "A command, path or variable holds a NUL character, which no process can be given."
+        )
+
+
+def _referenced(job_id: str, referenced: dict[str, list[Job]], option: str) -> list[Job]:
+    if not referenced.get(job_id):
+        raise NotFoundError(f"There is no job {job_id!r} for {option}: see `gang ps --all`.")
+    return referenced[job_id]
+
+
+def _unfinished(after: list[str], referenced: dict[str, list[Job]]) -> list[str]:
+    earlier = [job for job_id in after for job in _referenced(job_id, referenced, "--after")]
+    for job in earlier:
+        if job.state in (JobState.FAILED, JobState.CANCELLED):
+            raise ConflictError(
+                f"Job {job.id} ended as {job.state}, so a job that waits for it to succeed would never run: "
+                f"drop --after, or `gang resume {job.id}` first."
+            )
+    return list(dict.fromkeys(job.id for job in earlier if not job.state.final))
+
+
+def _checkpoints_of(job_id: str, referenced: dict[str, list[Job]]) -> list[Checkpoint]:
+    source, *others = _referenced(job_id, referenced, "--resume-from")
+    if others:
+        raise InvalidError(f"{job_id} is an array: resume from one of its jobs, such as {source.id}.")
+    whole = [saved for saved in (*source.inherited, *source.checkpoints) if saved.damage is None]
+    if not whole:
+        raise ConflictError(f"Job {job_id} has no checkpoint to resume from: see `gang show {job_id}`.")
+    return whole

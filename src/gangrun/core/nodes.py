@@ -1,0 +1,157 @@
+"""Nodes joining, reporting, falling silent, and being taken out of service."""
+
+from gangrun.core import attempts, silence
+from gangrun.core.cluster import Cluster, LiveNode
+from gangrun.core.scheduling.scheduler import Scheduler
+from gangrun.core.timers import Timer
+from gangrun.model.errors import ConflictError
+from gangrun.model.job import StopKind
+from gangrun.model.node import Health, Node, NodeFacts
+from gangrun.model.wire import Changed, DropFolder, Forget, Hello, Kill, Report, RunPhase
+
+
+def connected(cluster: Cluster, scheduler: Scheduler, hello: Hello) -> None:
+    node = cluster.nodes.get(hello.name)
+    if node is None:
+        record = Node(name=hello.name, agent_id=hello.agent_id, facts=hello.facts)
+        node = cluster.nodes[hello.name] = LiveNode(record)
+        cluster.save_node(node)
+    elif node.record.agent_id != hello.agent_id:
+        if node.connected:
+            raise ConflictError(
+                f"Another agent, on {node.record.facts.hostname}, is already connected as {hello.name!r}: "
+                "give this one another --name."
+            )
+        node.record.agent_id = hello.agent_id
+        cluster.save_node(node)
+    elif node.connected and hello.incarnation < node.incarnation:
+        raise ConflictError(
+            f"A newer agent with a copy of this data folder is connected as {hello.name!r}: "
+            "give each agent its own --data and --name."
+        )
+    node.incarnation, node.silent_since, node.lost, node.stale = hello.incarnation, None, False, set()
+    cluster.timers.set(Timer.NODE_SILENCE, node.name, None)
+    _update(cluster, node, hello.facts, hello.health)
+
+    for report in hello.reports:
+        _take_report(cluster, node, report)
+    reports = {report.run: report for report in hello.reports}
+    for gang in list(node.gangs.values()):
+        attempts.rejoin(cluster, gang, node.name, reports.get(gang.run))
+        if gang.run not in reports:
+            node.stale.discard(gang.run)
+        attempts.advance(cluster, scheduler, gang)
+    for folder in hello.folders:
+        job = cluster.jobs.get(folder.job)
+        if job is None or job.uid != folder.uid:
+            cluster.send([node.name], DropFolder(folder))
+    _evacuate_if_leaving(cluster, scheduler, node)
+
+
+def disconnected(cluster: Cluster, scheduler: Scheduler, name: str) -> None:
+    node = cluster.nodes.get(name)
+    if node is None or not node.connected:
+        return
+    node.silent_since, node.lost = cluster.now, node.health.leaving
+    cluster.touch(node)
+    watch_silence(cluster, node)
+    for gang in list(node.gangs.values()):
+        silence.fell_silent(gang, name, cluster.now)
+        attempts.advance(cluster, scheduler, gang)
+
+
+def watch_silence(cluster: Cluster, node: LiveNode) -> None:
+    cluster.timers.set(Timer.NODE_SILENCE, node.name, cluster.now + cluster.policy.timeouts.node_lost_s)
+
+
+def give_up(cluster: Cluster, node: LiveNode) -> None:
+    """Only changes its status: each gang decides for itself how long to wait for it."""
+    node.lost = True
+    cluster.touch(node)
+
+
+def reported(cluster: Cluster, scheduler: Scheduler, name: str, report: Report) -> None:
+    node = cluster.nodes.get(name)
+    if node is None or not node.connected or report.version[0] < node.incarnation:
+        return
+    if _take_report(cluster, node, report):
+        attempts.advance(cluster, scheduler, node.gangs[report.run.job])
+
+
+def changed(cluster: Cluster, scheduler: Scheduler, name: str, message: Changed) -> None:
+    node = cluster.nodes.get(name)
+    if node is not None and node.connected:
+        _update(cluster, node, message.facts, message.health)
+        _evacuate_if_leaving(cluster, scheduler, node)
+
+
+def drain(cluster: Cluster, scheduler: Scheduler, node: LiveNode, reason: str, now: bool) -> None:
+    node.record.drained = reason
+    cluster.save_node(node)
+    if now:
+        _evacuate(cluster, scheduler, node, f"node {node.name} is being drained")
+
+
+def resume(cluster: Cluster, node: LiveNode) -> None:
+    if node.health.problem and not (node.record.drained or node.record.quarantined):
+        raise ConflictError(
+            f"Node {node.name} is failing a health check ({node.health.problem}): "
+            "it returns by itself once that passes."
+        )
+    node.record.drained = node.record.quarantined = None
+    node.record.strikes = []
+    cluster.save_node(node)
+
+
+def remove(cluster: Cluster, scheduler: Scheduler, node: LiveNode) -> None:
+    if node.connected:
+        raise ConflictError(
+            f"Node {node.name} is connected and would join again: stop its agent first, "
+            f"or use `gang nodes drain {node.name}`."
+        )
+    for gang in list(node.gangs.values()):
+        attempts.lose(cluster, gang, node.name, "an administrator removed it")
+        attempts.advance(cluster, scheduler, gang)
+    cluster.timers.set(Timer.NODE_SILENCE, node.name, None)
+    cluster.touch(node)
+    cluster.effects.nodes[node.name] = None
+    del cluster.nodes[node.name]
+
+
+def _update(cluster: Cluster, node: LiveNode, facts: NodeFacts, health: Health) -> None:
+    node.health = health
+    cluster.touch(node)
+    if facts != node.record.facts:
+        node.record.facts = facts
+        cluster.save_node(node)
+
+
+def _take_report(cluster: Cluster, node: LiveNode, report: Report) -> bool:
+    """Returns whether it is about a current attempt. A stale one can only be killed and forgotten."""
+    run = report.run
+    gang = node.gangs.get(run.job)
+    if gang is not None and gang.run == run and node.name not in gang.attempt.lost:
+        attempts.take_report(cluster, gang, node.name, report)
+        return True
+    alive = report.phase < RunPhase.EXITED
+    if alive and run not in node.stale:
+        node.stale.add(run)
+        cluster.touch(node)
+        cluster.send([node.name], Kill(run))
+    elif not alive and run in node.stale:
+        node.stale.remove(run)
+        cluster.touch(node)
+    if report.phase is RunPhase.DELIVERED:
+        cluster.send([node.name], Forget(run))
+    return False
+
+
+def _evacuate_if_leaving(cluster: Cluster, scheduler: Scheduler, node: LiveNode) -> None:
+    if node.health.leaving:
+        _evacuate(cluster, scheduler, node, f"node {node.name} is shutting down")
+
+
+def _evacuate(cluster: Cluster, scheduler: Scheduler, node: LiveNode, message: str) -> None:
+    for gang in list(node.gangs.values()):
+        if gang.job.active and node.name not in gang.exited and node.name not in gang.attempt.lost:
+            attempts.request_stop(cluster, scheduler, gang.job, StopKind.NODE_LEAVING, message)
