@@ -1,14 +1,25 @@
 """Options that commands share, and the way from them to a client."""
 
+import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from gangrun.model.errors import InvalidError, NotFoundError
+
+if TYPE_CHECKING:
+    from gangrun.client.client import Client
+    from gangrun.client.settings import Login
+
 F = TypeVar("F", bound=Callable[..., Any])
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def _remember(ctx: click.Context, param: click.Parameter, value: str | None) -> None:
+    if value is not None and not value.strip():
+        raise click.BadParameter("it is empty")
     if value is not None:
         ctx.meta[f"gang.{param.name}"] = value
 
@@ -22,3 +33,65 @@ def server_options(command: F) -> F:
         option = click.option(name, metavar=metavar, help=text, expose_value=False, callback=_remember)
         command = option(command)
     return command
+
+
+def given(name: str, ctx: click.Context | None = None) -> str | None:
+    """The value of --server or --token."""
+    value: str | None = (ctx or click.get_current_context()).meta.get(f"gang.{name}")
+    return value
+
+
+def configured_login(ctx: click.Context | None = None) -> "Login | None":
+    from gangrun.client.settings import find_login
+
+    login = find_login(os.environ, given("server", ctx), given("token", ctx))
+    if login is None and given("token", ctx):
+        raise InvalidError("--token was given, but no server: add --server URL, or set GANG_SERVER.")
+    return login
+
+
+def open_client() -> "Client":
+    """For the configured server, or else the private cluster, which starts at the first call."""
+    from gangrun.client.client import Client
+    from gangrun.client.settings import gang_home
+    from gangrun.transport.connection import Connection
+
+    if login := configured_login():
+        connection = Connection(login.server, login.token)
+        return Client(lambda: connection)
+    from gangrun.private.launcher import connect
+
+    home = gang_home(os.environ)
+    return Client(lambda: connect(home), private=True)
+
+
+def existing_client() -> "Client | None":
+    """None on a machine with no server and no history, where looking should start nothing."""
+    if configured_login() is None:
+        from gangrun.client.settings import gang_home
+        from gangrun.private.launcher import has_history
+
+        if not has_history(gang_home(os.environ)):
+            return None
+    return open_client()
+
+
+def client_for(thing: str) -> "Client":
+    """For a command about a job or a node that must exist already."""
+    client = existing_client()
+    if client is None:
+        raise NotFoundError(
+            f"There is no {thing}: nothing has run here and no server is configured, "
+            "so start with `gang run` or `gang login`."
+        )
+    return client
+
+
+def duration(text: str) -> float:
+    """The type of an option."""
+    from gangrun.model.units import parse_duration
+
+    try:
+        return min(parse_duration(text), 1e9)
+    except InvalidError as error:
+        raise click.BadParameter(str(error)) from None

@@ -4,7 +4,6 @@ YAML 1.1 guesses types: `2:8` is 128, `no` is false and `010` is 8. Here a scala
 boolean only if it would print back as it was typed, so nothing is ever misread.
 """
 
-import codecs
 import datetime
 import re
 import tomllib
@@ -14,39 +13,10 @@ from typing import Any
 
 import yaml
 
+from gangrun.client.text_file import read_text
 from gangrun.model.errors import InvalidError
 
-_MAX_BYTES = 4 * 2**20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _MERGE_TAG = "tag:yaml.org,2002:merge"
-
-
-def read_text(path: Path | str) -> str:
-    """A small text file in UTF-8, UTF-16 or UTF-32, with its line ends made `\\n`."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise InvalidError(f"Cannot read {path}: {(error.strerror or str(error)).lower()}.") from None
-    if len(data) > _MAX_BYTES:
-        raise InvalidError(f"{path} is too large to be a file of settings: check the path.")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidError(f"{path}, line {line}, is not {encoding.upper()}: save it as UTF-8.") from None
-    if "\0" in text:
-        raise InvalidError(f"{path} is not a text file: save it as UTF-8.")
-    # A DOS end-of-file mark survives `copy a+b` on Windows.
-    return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
 
 
 def read_mapping(path: Path | str, *, as_text: bool = False) -> dict[str, Any]:

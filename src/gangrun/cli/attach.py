@@ -1,0 +1,181 @@
+"""Staying with a job until it ends. Ctrl-C ends the job; losing the terminal or the server does not."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from gangrun.cli import output, verdict
+from gangrun.cli.follow import wait_for
+from gangrun.cli.log_lines import print_lines, report_outage
+from gangrun.client.client import POLL_S, Client
+from gangrun.model.api import Submitted
+from gangrun.model.errors import ConflictError, GangError, UnreachableError
+from gangrun.model.job import JobState, Phase
+
+_FIRST_LOOK_S = 0.5
+_LONGEST_LOOK_S = 10.0
+_INTERRUPTED = 128 + signal.SIGINT
+
+
+class _Detach(BaseException):
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+
+
+def submit_and_attach(client: Client, submit: Callable[[], Submitted]) -> int:
+    """The exit status."""
+    client.on_outage = report_outage
+    interrupts = _Interrupts(client)
+    signal.signal(signal.SIGINT, interrupts.hear)  # Before submitting, so that no job is left behind.
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _detach)
+    try:
+        submitted = submit()
+    except _Detach as detach:
+        return detach.status
+    try:
+        interrupts.aim_at(submitted.id)
+        announce(submitted)
+        if submitted.jobs != [submitted.id]:
+            output.note(f"Waiting for them all. For one's output: `gang logs {submitted.jobs[0]} -f`.")
+            succeeded = wait_for(client, [submitted.id], None, output.note)[1]
+            return 0 if succeeded else _INTERRUPTED if interrupts.count else 1
+        _follow(client, submitted.id)
+        return _conclude(client, submitted.id)
+    except _Detach as detach:
+        return _leave(submitted, interrupts, detach.status)
+    except UnreachableError as error:
+        return _leave(submitted, interrupts, 1, str(error))
+    except OSError as error:  # The pipe or the terminal has closed, or the disk behind it is full.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return _leave(submitted, interrupts, 128 + signal.SIGPIPE)
+        return _leave(submitted, interrupts, 1, f"Cannot write the job's output: {error.strerror}.")
+
+
+def announce(submitted: Submitted) -> None:
+    if submitted.jobs == [submitted.id]:
+        output.note(f"Submitted job {submitted.id}.")
+    else:
+        output.note(f"Submitted array {submitted.id}: {output.some(submitted.jobs, 4)}.")
+    for warning in submitted.warnings:
+        output.warn(warning)
+
+
+def _detach(number: int, frame: object) -> None:
+    for again in (signal.SIGHUP, signal.SIGTERM):  # A closing terminal sends more than one.
+        signal.signal(again, signal.SIG_IGN)
+    raise _Detach(number)
+
+
+class _Interrupts:
+    """The first Ctrl-C cancels, the second kills, and the third stops waiting.
+
+    Requests go from a thread, so that the main one is never cut off between a page and its cursor.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self.count = 0
+        self.accepted = False
+        self._client = client
+        self._job: str | None = None
+        self._threads: list[threading.Thread] = []
+
+    def hear(self, number: int, frame: object) -> None:
+        self.count += 1
+        if self.count > (2 if self._job else 1):
+            raise _Detach(number)
+        self._act()
+
+    def aim_at(self, job: str) -> None:
+        self._job = job
+        if self.count and not self._threads:
+            self._act()
+
+    def settle(self) -> None:
+        """Ctrl-C also ends the rest of a pipeline, and the closed pipe must not outrun the request."""
+        for thread in self._threads:
+            thread.join(timeout=3)
+
+    def _act(self) -> None:
+        if self._job is not None:
+            thread = threading.Thread(target=self._cancel, args=(self._job, self.count > 1), daemon=True)
+            self._threads.append(thread)
+            thread.start()
+
+    def _cancel(self, job: str, now: bool) -> None:
+        plan = (
+            f"Killing job {job}." if now else f"Cancelling job {job}. Press Ctrl-C again to kill it at once."
+        )
+        _try_to_note(plan, fresh_line=True)
+        try:
+            self._client.patiently(lambda link: self._client.cancel(job, now=now))
+        except ConflictError:
+            pass  # It ended by itself.
+        except GangError as error:
+            _try_to_note(f"Could not cancel it: {error}")
+            return
+        self.accepted = True
+
+
+def _try_to_note(text: str, *, fresh_line: bool = False) -> None:
+    """Unbuffered, so that it neither waits for standard output nor fails with it."""
+    start = "\r" if fresh_line and sys.stderr.isatty() else ""  # Over the terminal's own ^C.
+    tag = output.paint("[gang]", sys.stderr, bold=True)
+    with suppress(OSError):
+        os.write(sys.stderr.fileno(), f"{start}{tag} {text}\n".encode(errors="replace"))
+
+
+def _follow(client: Client, job: str) -> None:
+    cursor, look_s, told = None, _FIRST_LOOK_S, None
+    while True:
+        page = client.log_page(job, cursor=cursor, wait_s=look_s)
+        print_lines(page.lines)
+        cursor = page.cursor
+        if page.ended and not page.more:
+            return
+        if page.lines or page.more:
+            # A note may mean that it is back in the queue.
+            noted = bool(page.lines) and page.lines[-1].rank is None
+            look_s = _FIRST_LOOK_S if noted else POLL_S
+            continue
+        view = client.job(job)
+        placed = bool(view.attempts) and view.attempts[-1].phase is not Phase.ENDED
+        if placed or view.state is not JobState.QUEUED:
+            look_s, told = POLL_S, None
+            continue
+        look_s = min(2 * look_s, _LONGEST_LOOK_S)
+        if view.reason != told or told is None:
+            told = view.reason or ""
+            why = client.why(job)
+            output.note("\n".join([output.sentence(f"Waiting: {why.reason}"), *why.details]))
+
+
+def _conclude(client: Client, job_id: str) -> int:
+    job = client.job(job_id)
+    if job.state is JobState.FAILED and job.cause:
+        output.note("\n".join(verdict.describe_cause(job.cause)))
+    if hint := verdict.next_step(job):
+        output.note(hint)
+    output.note(verdict.headline(job), output.state_colour(job.state))
+    return verdict.exit_status(job)
+
+
+def _leave(submitted: Submitted, interrupts: _Interrupts, status: int, problem: str | None = None) -> int:
+    job = submitted.id
+    with suppress(_Detach):
+        interrupts.settle()
+    if problem:
+        _try_to_note(problem)
+    if interrupts.accepted:
+        _try_to_note(f"Detached while job {job} stops. `gang wait {job}` waits for that.")
+    else:
+        back = f"gang logs {job} -f" if submitted.jobs == [job] else f"gang wait {job}"
+        _try_to_note(
+            f"Detached: job {job} goes on. Return with `{back}`, or end it with `gang cancel {job}`."
+        )
+    return _INTERRUPTED if interrupts.count else status

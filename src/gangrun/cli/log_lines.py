@@ -1,0 +1,43 @@
+"""Printing a job's lines, each with its tag."""
+
+import sys
+import time
+from collections.abc import Iterable
+
+from gangrun.cli import output
+from gangrun.cli.text import log_text, printable
+from gangrun.model.api import LogLine
+from gangrun.model.errors import UnreachableError
+
+_RANK_COLOURS = ("cyan", "green", "magenta", "blue", "yellow", "bright_cyan", "bright_magenta", "bright_blue")
+
+
+def print_lines(lines: Iterable[LogLine], *, times: bool = False) -> None:
+    """What the job printed goes to standard output, and gangrun's notes to standard error."""
+    colour = output.has_colour(sys.stdout)
+    tags: dict[tuple[int | None, str | None], str] = {}
+    for line in lines:
+        stamp = f"{time.strftime('%H:%M:%S', time.localtime(line.time))} " if times else ""
+        if line.stream == "gang":
+            where = f"{line.node}: " if line.node and line.node not in line.text else ""
+            output.note(stamp + where + line.text)
+            continue
+        source = (line.rank, line.node)
+        if source not in tags:
+            tags[source] = _tag(*source)
+        for part in line.text.removesuffix("\n").split("\n"):
+            sys.stdout.write(f"{tags[source]} {stamp}{log_text(part, colour=colour)}\n")
+    sys.stdout.flush()
+
+
+def report_outage(error: UnreachableError | None) -> None:
+    if error is None:
+        output.note("The server is back.")
+    else:
+        output.note("Lost contact with the server, which does not stop the job. Trying again.", "yellow")
+
+
+def _tag(rank: int | None, node: str | None) -> str:
+    if rank is None:
+        return output.paint(f"[{printable(node or 'gang')}]", sys.stdout, "bright_black")
+    return output.paint(f"[rank {rank}]", sys.stdout, _RANK_COLOURS[rank % len(_RANK_COLOURS)])

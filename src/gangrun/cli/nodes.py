@@ -1,0 +1,122 @@
+"""`gang nodes`."""
+
+from collections.abc import Callable
+
+import click
+
+from gangrun.cli import output
+from gangrun.cli.completing import complete_node, complete_queue
+from gangrun.cli.context import client_for, existing_client, json_option, server_options
+from gangrun.client.client import Client
+from gangrun.model.api import DrainRequest, NodeView
+from gangrun.model.errors import ConflictError, NotFoundError
+from gangrun.model.units import format_size
+
+NO_CLUSTER = "No server is configured and nothing has run here: start with `gang run` or `gang login`."
+_names = click.argument("names", metavar="NAME...", nargs=-1, required=True, shell_complete=complete_node)
+
+
+@click.group(invoke_without_command=True)
+@click.option(
+    "-q", "--queue", metavar="QUEUE", shell_complete=complete_queue, help="Only this queue's nodes."
+)
+@click.option("--labels", is_flag=True, help="Also show labels, which --require and --within use.")
+@json_option
+@server_options
+@click.pass_context
+def nodes(ctx: click.Context, queue: str | None, labels: bool, as_json: bool) -> None:
+    """List the nodes, or drain, resume and remove them.
+
+    \b
+    Examples:
+      gang nodes
+      gang nodes drain gpu07 --reason "new fans"
+    """
+    if ctx.invoked_subcommand is not None:
+        return
+    client = existing_client()
+    found = [node for node in client.nodes() if queue is None or queue in node.queues] if client else []
+    if as_json:
+        output.print_json(found)
+    elif found:
+        header = ["NAME", "STATE", "QUEUES", "FREE GPUS", "FREE CPUS", "FREE MEMORY", "JOBS"]
+        header += ["LABELS"] * labels + ["REASON"]
+        output.print_table(header, [_row(node, labels) for node in found])
+    elif client is None:
+        output.aside(NO_CLUSTER)
+    elif client.private:
+        output.aside("The private cluster has no nodes now: it makes them as `gang run` needs them.")
+    else:
+        output.aside(f"No node has joined{f' queue {queue}' if queue else ''}: start `gang agent` on one.")
+
+
+def _row(node: NodeView, labels: bool) -> list[str]:
+    models = "+".join(dict.fromkeys(gpu.model for gpu in node.gpus if gpu.model))
+    return [
+        node.name,
+        node.state,
+        ",".join(node.queues),
+        f"{node.free_gpus}/{len(node.gpus)} {models}".strip() if node.gpus else "-",
+        f"{node.free_cpus:g}/{node.cpus:g}",
+        f"{format_size(node.free_mem_bytes)}/{format_size(node.mem_bytes)}",
+        output.some(node.jobs, 4) or "-",
+        *[" ".join(f"{label}={value}" for label, value in sorted(node.labels.items()))] * labels,
+        node.reason or "",
+    ]
+
+
+def _each(names: tuple[str, ...], action: Callable[[Client, str], None], done: str) -> int:
+    client = client_for(f"node {names[0]}")
+    status = 0
+    for name in dict.fromkeys(names):
+        try:
+            action(client, name)
+        except (ConflictError, NotFoundError) as error:
+            output.aside(f"gang: {error}")
+            status = 1
+        else:
+            output.say(done.format(name))
+    return status
+
+
+@nodes.command()
+@_names
+@click.option("--reason", metavar="TEXT", help="Shown beside the node.")
+@click.option("--now", is_flag=True, help="Also have its jobs save, and restart elsewhere.")
+@server_options
+def drain(names: tuple[str, ...], reason: str | None, now: bool) -> int:
+    """Give nodes no new work.
+
+    \b
+    Example:
+      gang nodes drain gpu07 gpu08 --now --reason "new fans"
+    """
+    request = DrainRequest(reason, now) if reason else DrainRequest(now=now)
+    done = "Node {} takes no new work" + (", and its jobs are moving." if now else "; its jobs run on.")
+    return _each(names, lambda client, name: client.drain_node(name, request), done)
+
+
+@nodes.command()
+@_names
+@server_options
+def resume(names: tuple[str, ...]) -> int:
+    """Put drained or quarantined nodes back to work.
+
+    \b
+    Example:
+      gang nodes resume gpu07
+    """
+    return _each(names, Client.resume_node, "Node {} is back in service.")
+
+
+@nodes.command()
+@_names
+@server_options
+def rm(names: tuple[str, ...]) -> int:
+    """Forget nodes that are gone for good.
+
+    \b
+    Example:
+      gang nodes rm gpu07
+    """
+    return _each(names, Client.remove_node, "Node {} is removed.")

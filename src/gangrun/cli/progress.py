@@ -1,0 +1,71 @@
+"""A progress bar for transfers, drawn only on a terminal and only once there is something to wait for."""
+
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from gangrun.cli import output
+from gangrun.client.prepare import Reporter
+from gangrun.transport.blobs import Progress
+
+if TYPE_CHECKING:
+    import rich.progress
+
+_QUIET_S = 0.2
+_QUIET_BYTES = 8 * 2**20
+
+
+class TerminalReporter(Reporter):
+    def __init__(self) -> None:
+        self._bar: rich.progress.Progress | None = None
+
+    def __enter__(self) -> "TerminalReporter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._clear()
+
+    def note(self, message: str) -> None:
+        self._clear()
+        output.note(message)
+
+    def warn(self, message: str) -> None:
+        self._clear()
+        output.warn(message)
+
+    def progress(self, doing: str) -> Progress | None:
+        if not sys.stderr.isatty():
+            return None
+        began = time.monotonic()
+
+        def update(done: int, total: int) -> None:
+            if self._bar is None and total < _QUIET_BYTES and time.monotonic() - began < _QUIET_S:
+                return
+            bar = self._bar = self._bar or _start_bar()
+            if not bar.tasks or bar.tasks[-1].description != doing:
+                bar.add_task(doing, total=total)
+            bar.update(bar.task_ids[-1], completed=done, total=total)
+
+        return update
+
+    def _clear(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+
+def _start_bar() -> "rich.progress.Progress":
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        "{task.description}",
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+    )
+    bar.start()
+    return bar

@@ -1,0 +1,141 @@
+"""`gang ps`."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from gangrun.cli import output
+from gangrun.cli.completing import complete_job, complete_queue
+from gangrun.cli.context import F, existing_client, json_option, server_options
+from gangrun.client.client import EVERYTHING, Client, id_order
+from gangrun.model.api import JobSummary
+from gangrun.model.job import JobState
+from gangrun.model.units import format_duration
+
+UNENDED = [state.value for state in JobState if not state.final]
+_ENDED = [state.value for state in JobState if state.final]
+_RECENT = 20
+_NAME_WIDTH = 30
+
+
+def _states(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    choice = click.Choice(UNENDED + _ENDED, case_sensitive=False)
+    words = [word.strip() for text in given for word in text.split(",")]
+    return [choice.convert(word.replace("canceled", "cancelled"), param, ctx) for word in words]
+
+
+def _filled(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not value.strip():  # An unset shell variable must not select every job.
+        raise click.BadParameter("it is empty")
+    return value
+
+
+def filter_options(command: F) -> F:
+    options = [
+        click.option("-u", "--user", metavar="USER", callback=_filled, help="Only this user's jobs."),
+        click.option(
+            "--name",
+            metavar="PATTERN",
+            callback=_filled,
+            help="Only jobs with this name; it may hold * and ?.",
+        ),
+        click.option(
+            "-q",
+            "--queue",
+            metavar="QUEUE",
+            callback=_filled,
+            shell_complete=complete_queue,
+            help="Only this queue's jobs.",
+        ),
+        click.option(
+            "-s",
+            "--state",
+            "states",
+            metavar="STATE",
+            multiple=True,
+            callback=_states,
+            shell_complete=lambda ctx, param, typed: [s for s in UNENDED + _ENDED if s.startswith(typed)],
+            help=f"Only jobs in this state: {', '.join(UNENDED + _ENDED)}. Repeatable.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command()
+@filter_options
+@click.option("--array", metavar="ID", shell_complete=complete_job, help="Only this array's members.")
+@click.option("-a", "--all", "everything", is_flag=True, help=f"All ended jobs, not just the last {_RECENT}.")
+@click.option(
+    "-n", "--limit", type=click.IntRange(1, EVERYTHING), metavar="N", help="Only the newest N jobs."
+)
+@json_option
+@server_options
+def ps(states: list[str], everything: bool, limit: int | None, as_json: bool, **filters: Any) -> None:
+    """List jobs that are queued or running, and the last that ended.
+
+    \b
+    Examples:
+      gang ps
+      gang ps --user $USER --state failed
+      gang ps --all --name 'sweep-*' --json
+    """
+    client = existing_client()
+    jobs: list[JobSummary] = []
+    hidden = False
+    if client and (everything or states or limit or filters["array"]):
+        jobs = client.jobs(states=states, limit=limit or EVERYTHING, **filters)
+    elif client:
+        jobs, hidden = _unended_and_recent(client, filters)
+    jobs.sort(key=id_order)
+    if as_json:
+        output.print_json(jobs)
+    elif jobs:
+        print_jobs(jobs)
+    else:
+        filtered = states or any(filters.values())
+        output.aside("No job matches." if filtered else "No jobs yet. Start one with `gang run`.")
+    if hidden and not as_json:
+        output.aside("Older jobs are left out: `gang ps --all` lists them.")
+
+
+def _unended_and_recent(client: Client, filters: dict[str, Any]) -> tuple[list[JobSummary], bool]:
+    # In this order, a job that ends between the two calls is seen twice, not never.
+    jobs = {job.id: job for job in client.jobs(states=UNENDED, **filters)}
+    ended = client.jobs(states=_ENDED, limit=_RECENT + 1, **filters)
+    jobs |= {job.id: job for job in sorted(ended, key=id_order)[-_RECENT:]}
+    return list(jobs.values()), len(ended) > _RECENT
+
+
+def print_jobs(jobs: Sequence[JobSummary]) -> None:
+    now = time.time()
+    rows = [
+        (
+            job.id,
+            output.shorten(job.name, _NAME_WIDTH),
+            output.shorten(job.user, _NAME_WIDTH),
+            job.queue,
+            job.state,
+            _nodes(job),
+            job.gpus or "-",
+            format_duration(round(job.running_s)) if job.running_s else "-",
+            format_duration(round(now - job.submitted_at)),
+            "" if job.state in (JobState.SUCCEEDED, JobState.CANCELLED) else job.reason or "",
+        )
+        for job in jobs
+    ]
+    header = ("ID", "NAME", "USER", "QUEUE", "STATE", "NODES", "GPUS", "TIME", "AGE", "REASON")
+    output.print_table(header, rows, cut=True)
+
+
+def asked_nodes(job: JobSummary) -> str:
+    return str(job.min_nodes) if job.min_nodes == job.max_nodes else f"{job.min_nodes}:{job.max_nodes}"
+
+
+def _nodes(job: JobSummary) -> str:
+    if job.state is JobState.RUNNING and job.min_nodes < job.max_nodes:
+        return f"{len(job.nodes)} ({asked_nodes(job)})"
+    return asked_nodes(job)

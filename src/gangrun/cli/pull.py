@@ -1,0 +1,134 @@
+"""`gang pull`."""
+
+import os
+import re
+from pathlib import Path
+
+import click
+
+from gangrun.cli import output
+from gangrun.cli.completing import job_argument
+from gangrun.cli.context import client_for, json_option, server_options
+from gangrun.cli.progress import TerminalReporter
+from gangrun.client.client import Client
+from gangrun.client.merge import merge_results
+from gangrun.client.pull import choose_checkpoint, pull_checkpoint, pull_results
+from gangrun.model.api import JobSummary
+from gangrun.model.errors import ConflictError
+from gangrun.model.files import Manifest
+from gangrun.model.units import count, format_size
+
+_NEWEST = "latest"
+_RENAMES_SHOWN = 10
+
+
+class _PullCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A word after --checkpoint is its step only if it can be: not the folder, and not the only id."""
+        if "--checkpoint" in args:
+            at = args.index("--checkpoint")
+            others = args[:at] + args[at + 2 :]
+            has_id = any(re.fullmatch(r"[\d.]+", word) for word in others)
+            if not re.fullmatch(rf"\d+|{_NEWEST}", "".join(args[at + 1 : at + 2])) or not has_id:
+                args = [*args[: at + 1], _NEWEST, *args[at + 1 :]]
+        return super().parse_args(ctx, args)
+
+
+def _step(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not re.fullmatch(rf"[0-9]{{1,30}}|{_NEWEST}", value):
+        raise click.BadParameter(f"{value!r} is not a step's number")
+    return value
+
+
+@click.command(cls=_PullCommand)
+@job_argument
+@click.argument("folder", required=False, type=click.Path(path_type=Path, readable=False))
+@click.option("--checkpoint", metavar="[STEP]", callback=_step, help="Fetch that checkpoint, or the newest.")
+@click.option("--force", is_flag=True, help="Replace local files that differ.")
+@json_option
+@server_options
+def pull(job: str, folder: Path | None, checkpoint: str | None, force: bool, as_json: bool) -> None:
+    """Fetch the files that a job made, or a checkpoint.
+
+    They go to FOLDER, by default ./gang-ID. Where nodes made different files of one name, the first keeps
+    the name and the others get their node's name added. An array's members get a subfolder each.
+
+    \b
+    Examples:
+      gang pull 12
+      gang pull 12 results/
+      gang pull 12 --checkpoint 4000
+    """
+    client = client_for(f"job {job}")
+    members = client.members(job)
+    is_array = members[0].id != job
+    reports = []
+    for member in members:
+        index = member.id.partition(".")[2] if is_array else ""
+        if checkpoint is None:
+            place = (folder or Path(f"gang-{job}")) / index
+            if is_array and not member.state.final and not client.results(member.id):
+                output.aside(f"Job {member.id} has no results yet.")
+                continue
+            report, lines = _results(client, member, place, force)
+        else:
+            step = None if checkpoint == _NEWEST else int(checkpoint)
+            report, lines = _checkpoint(client, member.id, step, folder and folder / index, force)
+        reports.append({"id": member.id, **report})
+        if not as_json:
+            output.say("\n".join(lines))
+    if as_json:
+        output.print_json(reports if is_array else reports[0])
+
+
+def _results(
+    client: Client, job: JobSummary, folder: Path, force: bool
+) -> tuple[dict[str, object], list[str]]:
+    results = client.results(job.id)
+    if not results and not job.state.final:
+        raise ConflictError(
+            f"Job {job.id} is still {job.state}, and results arrive as an attempt ends: "
+            f"use `gang wait {job.id}` first, or fetch a checkpoint with --checkpoint."
+        )
+    merged, renamed = merge_results(results)
+    workdir = client.job(job.id).spec.workdir
+    lines = []
+    if merged != Manifest():
+        with TerminalReporter() as reporter:
+            pull_results(client, merged, folder, force=force, progress=reporter.progress("Fetching"))
+        lines.append(f"Pulled {_amount(merged)} of job {job.id} into {folder}.")
+    elif workdir is None:
+        lines.append(f"Job {job.id} left no files to pull.")
+    for path, node, kept_as in renamed[:_RENAMES_SHOWN]:
+        lines.append(f"{path} differs on {node}: that one is {kept_as}.")
+    if len(renamed) > _RENAMES_SHOWN:
+        lines.append(f"{len(renamed) - _RENAMES_SHOWN} more were renamed in this way; --json lists them.")
+    if workdir is not None:
+        lines.append(f"Job {job.id} ran in place: what it wrote outside GANG_OUTPUT_DIR is in {workdir}.")
+    if not job.state.final:
+        lines.append(f"It is still {job.state}: these are from its earlier attempts.")
+    return _report(folder, merged) | {
+        "renamed": [one._asdict() for one in renamed],
+        "workdir": workdir,
+    }, lines
+
+
+def _checkpoint(
+    client: Client, job: str, step: int | None, folder: Path | None, force: bool
+) -> tuple[dict[str, object], list[str]]:
+    saved = choose_checkpoint(job, client.checkpoints(job), step)
+    folder = folder or Path(f"gang-{job}", f"checkpoint-{saved.step}")
+    with TerminalReporter() as reporter:
+        progress = reporter.progress("Fetching")
+        manifest = pull_checkpoint(client, saved, folder, os.environ, force=force, progress=progress)
+    line = f"Pulled step {saved.step} of job {job}, {_amount(manifest)}, into {folder}."
+    return _report(folder, manifest) | {"step": saved.step}, [line]
+
+
+def _amount(manifest: Manifest) -> str:
+    size = sum(entry.size for entry in manifest.files)
+    return f"{count(len(manifest.files) + len(manifest.links), 'file')} ({format_size(size)})"
+
+
+def _report(folder: Path, manifest: Manifest) -> dict[str, object]:
+    return {"folder": os.path.abspath(folder), "files": [*(e.path for e in manifest.files), *manifest.links]}

@@ -1,0 +1,165 @@
+"""`gang show` and `gang why`."""
+
+import shlex
+import sys
+import time
+
+import click
+
+from gangrun.cli import output, verdict
+from gangrun.cli.completing import job_argument
+from gangrun.cli.context import client_for, json_option, server_options
+from gangrun.cli.ps import asked_nodes, print_jobs
+from gangrun.cli.text import printable
+from gangrun.model.api import AttemptView, JobView
+from gangrun.model.job import JobState
+from gangrun.model.spec import SERVER_STORE
+from gangrun.model.units import count, format_duration, format_size
+
+_ATTEMPTS_SHOWN = 20
+
+
+@click.command()
+@job_argument
+@json_option
+@server_options
+def show(job: str, as_json: bool) -> None:
+    """Show one job: its verdict, options, attempts and checkpoints.
+
+    For an array's id, it lists the members.
+
+    \b
+    Examples:
+      gang show 12
+      gang show 12 --json
+    """
+    members = client_for(f"job {job}").members(job)
+    view = members[0]
+    if as_json:
+        output.print_json(view if isinstance(view, JobView) else members)
+    elif isinstance(view, JobView):
+        _print_job(view)
+    else:
+        print_jobs(members)
+
+
+def _print_job(job: JobView) -> None:
+    print(output.paint(printable(verdict.headline(job)), sys.stdout, output.state_colour(job.state)))
+    if job.cause:
+        output.say("\n".join(verdict.describe_cause(job.cause)))
+    elif job.state is not JobState.SUCCEEDED and (failed := [past for past in job.attempts if past.cause]):
+        assert failed[-1].cause is not None
+        output.say(
+            "\n".join([f"Attempt {failed[-1].number} failed.", *verdict.describe_cause(failed[-1].cause)])
+        )
+    if hint := verdict.next_step(job):
+        output.say(hint)
+    print()
+    for label, value in _facts(job).items():
+        if value:
+            print(f"{label:12} {printable(value)}")
+    if job.attempts:
+        print()
+        header = ("ATTEMPT", "STARTED", "TIME", "RANKS", "NODES", "FROM STEP", "OUTCOME")
+        output.print_table(header, [_attempt_row(past) for past in job.attempts[-_ATTEMPTS_SHOWN:]])
+        if len(job.attempts) > _ATTEMPTS_SHOWN:
+            print("Earlier attempts are in --json.")
+    if job.checkpoints:
+        print()
+        rows = [
+            (
+                f"step {s.step}",
+                s.attempt,
+                format_size(s.size),
+                output.clock(s.committed_at),
+                s.damage or "whole",
+            )
+            for s in job.checkpoints
+        ]
+        output.print_table(("CHECKPOINT", "ATTEMPT", "SIZE", "SAVED", "CONDITION"), rows)
+
+
+def _facts(job: JobView) -> dict[str, str | None]:
+    spec = job.spec
+    each = [
+        "all GPUs" if isinstance(spec.gpus, str) else spec.gpus and count(spec.gpus, "GPU"),
+        spec.procs and count(spec.procs, "rank"),
+        spec.cpus and count(spec.cpus, "CPU"),
+        spec.mem_bytes and format_size(spec.mem_bytes),
+    ]
+    share = ", ".join(part for part in each if part)
+    limits = [
+        f"{spec.retries} {'retry' if spec.retries == 1 else 'retries'}",
+        f"{format_duration(spec.grace_s)} of grace after {spec.stop_signal}",
+        spec.time_s and f"{format_duration(spec.time_s)} of running time",
+        spec.hang_timeout_s and f"{format_duration(spec.hang_timeout_s)} without progress",
+    ]
+    stored = job.checkpoints or spec.checkpoint_store != SERVER_STORE
+    return {
+        "Command": shlex.join(spec.command),
+        "User": job.user,
+        "Queue": f"{job.queue}, priority {job.priority}{', preemptible' * job.preemptible}",
+        "Nodes": asked_nodes(job) + (f", each with {share}" if share else ""),
+        "Requires": " ".join(f"{label}={pattern}" for label, pattern in spec.require.items()),
+        "Within": spec.within,
+        "Window": spec.window,
+        "After": ", ".join(spec.after),
+        "Limits": ", ".join(part for part in limits if part),
+        "Code": spec.snapshot,
+        "Folder": spec.workdir,
+        "Python": spec.python,
+        "Setup": spec.setup,
+        "Variables": ", ".join(spec.env),
+        "Store": f"{spec.checkpoint_store}, keeping {spec.keep_checkpoints}" if stored else None,
+        "Resumes": spec.resume_from and f"job {spec.resume_from}",
+        "Submitted": output.clock(job.submitted_at),
+        "Ended": None if job.ended_at is None else output.clock(job.ended_at),
+    }
+
+
+def _attempt_row(attempt: AttemptView) -> tuple[object, ...]:
+    started = attempt.started_at
+    return (
+        attempt.number,
+        "-" if started is None else output.clock(started),
+        "-" if started is None else format_duration((attempt.ended_at or time.time()) - started),
+        attempt.world_size,
+        output.some(attempt.nodes),
+        "-" if attempt.resumed_step is None else attempt.resumed_step,
+        attempt.reason or attempt.phase,
+    )
+
+
+@click.command()
+@job_argument
+@json_option
+@server_options
+def why(job: str, as_json: bool) -> None:
+    """Say why a job is not running, and when it may.
+
+    For an array's id, it speaks of the first member that waits.
+
+    \b
+    Example:
+      gang why 12
+    """
+    client = client_for(f"job {job}")
+    members = client.members(job)
+    chosen = next((member for member in members if member.state is JobState.QUEUED), members[0])
+    answer = client.why(chosen.id)
+    if as_json:
+        output.print_json(answer)
+        return
+    if chosen.state is JobState.QUEUED:
+        output.say(output.sentence(f"Job {chosen.id} is queued: {answer.reason}"))
+    else:
+        output.say(verdict.headline(chosen))
+    for detail in answer.details:
+        output.say(f"  {detail}")
+    if answer.ahead:
+        output.say(f"Ahead of it: {output.some(answer.ahead, 12)}")
+    if answer.reserved:
+        output.say(f"Reserved for it: {output.some(answer.reserved, 12)}")
+    if answer.expected_start is not None:
+        left = format_duration(answer.expected_start - time.time())
+        output.say(f"Expected start: {output.clock(answer.expected_start)}, in {left}")

@@ -1,0 +1,60 @@
+"""`gang usage`."""
+
+import datetime
+import sys
+import time
+
+import click
+
+from gangrun.cli import output
+from gangrun.cli.context import client_for, existing_client, json_option, server_options
+from gangrun.model.errors import InvalidError
+from gangrun.model.units import parse_duration
+
+
+def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    try:
+        return datetime.datetime.fromisoformat(text.strip()).timestamp()
+    except (ValueError, OverflowError):
+        pass
+    try:
+        return max(0.0, time.time() - parse_duration(text))
+    except InvalidError:
+        raise click.BadParameter(
+            f"write a duration such as 7d, or a date such as 2025-03-01, not {text!r}"
+        ) from None
+
+
+@click.command()
+@click.option("--since", metavar="WHEN", callback=_moment, help="Count from 7d ago, say, or from 2025-03-01.")
+@click.option("--trace", is_flag=True, help="Print the history as a CSV trace, for `gang simulate`.")
+@json_option
+@server_options
+def usage(since: float | None, trace: bool, as_json: bool) -> None:
+    """Show GPU-hours and CPU-hours, by user and queue.
+
+    \b
+    Examples:
+      gang usage --since 30d
+      gang usage --trace > history.csv
+    """
+    if trace and as_json:
+        raise click.UsageError("A trace is CSV: give --trace or --json, not both.")
+    if trace:
+        sys.stdout.write(client_for("history").usage_trace(since))
+        return
+    client = existing_client()
+    found = client.usage(since) if client else []
+    if as_json:
+        output.print_json(found)
+    elif found:
+        rows = [(row.user, row.queue, row.jobs, row.gpu_hours, row.cpu_hours) for row in found]
+        if len(rows) > 1:
+            jobs = sum(row.jobs for row in found)
+            rows.append(("(all)", "", jobs, sum(r.gpu_hours for r in found), sum(r.cpu_hours for r in found)))
+        header = ("USER", "QUEUE", "JOBS", "GPU-HOURS", "CPU-HOURS")
+        output.print_table(header, [(*row[:3], f"{row[3]:9.2f}", f"{row[4]:9.2f}") for row in rows])
+    else:
+        output.aside("Nothing has run in that time." if since else "Nothing has run yet.")
