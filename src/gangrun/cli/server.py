@@ -1,0 +1,116 @@
+"""`gang server`."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+import click
+
+from gangrun.model.errors import InvalidError
+from gangrun.model.units import parse_size
+from gangrun.transport.protocol import DEFAULT_PORT, is_loopback
+
+if TYPE_CHECKING:
+    from gangrun.server.server import Server
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.option(
+    "--data",
+    required=True,
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where it keeps jobs, logs, snapshots and tokens. Use a local disk.",
+)
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    default=f"127.0.0.1:{DEFAULT_PORT}",
+    show_default=True,
+    help="0.0.0.0 lets other machines in, over HTTPS. Port 0 picks a free one.",
+)
+@click.option(
+    "--tls-cert", type=_FILE, help="Your site's certificate chain, in place of the cluster's own CA."
+)
+@click.option("--tls-key", type=_FILE, help="Its key, unless that is in the same file.")
+@click.option("--behind-proxy", is_flag=True, help="Speak plain HTTP, because a proxy in front ends TLS.")
+@click.option(
+    "--advertise", metavar="URL", help="The address to print for nodes and users, such as a proxy's."
+)
+@click.option(
+    "--max-snapshot",
+    metavar="SIZE",
+    default="2G",
+    show_default=True,
+    help="The largest folder a job may send.",
+)
+def server(
+    data: Path,
+    listen: str,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    behind_proxy: bool,
+    advertise: str | None,
+    max_snapshot: str,
+) -> None:
+    """Run a cluster's server.
+
+    It prints the lines that join a node and log a user in. Stopping it leaves running jobs running.
+
+    \b
+    Examples:
+      gang server --data ~/gang-data --listen 0.0.0.0:7411
+      gang server --data /var/lib/gang --behind-proxy --advertise https://gang.example.org
+    """
+    if tls_key and not tls_cert:
+        raise click.UsageError("--tls-key needs --tls-cert.")
+    if tls_cert and behind_proxy:
+        raise click.UsageError("With --behind-proxy the proxy holds the certificate: drop one of the two.")
+    host, port = _address(listen)
+    limit = parse_size(max_snapshot)
+
+    from gangrun.server.process import serve
+    from gangrun.server.settings import ServerSettings
+    from gangrun.transport.endpoint import Endpoint
+
+    settings = ServerSettings(
+        data.expanduser().absolute(),
+        host,
+        port,
+        certificate=tls_cert,
+        key=tls_key,
+        behind_proxy=behind_proxy,
+        advertise=Endpoint(advertise, ca_hash="").url if advertise else None,
+        max_snapshot_bytes=limit,
+    )
+    serve(settings, _announce)
+
+
+def _address(listen: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{listen}")
+        if parts.netloc != listen or not listen or listen.isdigit() or parts.username is not None:
+            raise ValueError(listen)
+        return parts.hostname or "0.0.0.0", DEFAULT_PORT if parts.port is None else parts.port
+    except ValueError:
+        raise InvalidError(
+            f"{listen!r} is no address to listen on: write HOST:PORT, like 0.0.0.0:{DEFAULT_PORT}."
+        ) from None
+
+
+def _announce(running: "Server") -> None:
+    url = shlex.quote(running.url)
+    lines = [
+        f"The server is at {running.url}, with its data in {running.settings.data}.",
+        "",
+        "Join a node:",
+        f"  gang agent --server {url} --token {running.agent_token} --data ~/.gang-agent",
+        "Log in:",
+        f"  gang login --server {url} --token {running.admin_token}",
+    ]
+    if is_loopback(running.settings.host) and not running.settings.behind_proxy:
+        lines += ["", f"Only this machine can reach it: --listen 0.0.0.0:{DEFAULT_PORT} lets others in."]
+    click.echo("\n".join(lines))

@@ -1,0 +1,71 @@
+"""The application: all routes, and how errors are answered."""
+
+import logging
+
+from litestar import Litestar, Response, Router
+from litestar.datastructures import State
+from litestar.exceptions import HTTPException
+from litestar.openapi import OpenAPIConfig
+from litestar.openapi.plugins import JsonRenderPlugin
+from litestar.openapi.spec import Components, SecurityScheme
+
+from gangrun import __version__
+from gangrun.model.api import Problem
+from gangrun.model.errors import GangError
+from gangrun.server.api import cluster, files, jobs, sockets, steering, submitting
+from gangrun.server.api.access import check_role
+from gangrun.server.api.requests import Call, check_body
+from gangrun.server.services import Services
+from gangrun.transport.protocol import STATUS_OF
+
+MAX_MESSAGE_BYTES = 64 << 20
+_log = logging.getLogger(__name__)
+
+
+def make_app(services: Services) -> Litestar:
+    routes = [*cluster.ROUTES, *submitting.ROUTES, *jobs.ROUTES, *steering.ROUTES, *files.ROUTES]
+    return Litestar(
+        [Router("/v1", route_handlers=routes), *sockets.ROUTES],
+        state=State({"services": services}),
+        guards=[check_role],
+        before_request=check_body,
+        exception_handlers={Exception: _answer_error},
+        request_max_body_size=MAX_MESSAGE_BYTES,
+        logging_config=None,
+        openapi_config=OpenAPIConfig(
+            title="gangrun",
+            version=__version__,
+            description='Every error\'s body is `{"error": "one sentence"}`.',
+            path="/v1/openapi.json",  # The only renderer is served at this root too.
+            render_plugins=[JsonRenderPlugin()],
+            use_handler_docstrings=True,
+            components=Components(security_schemes={"token": SecurityScheme(type="http", scheme="bearer")}),
+            security=[{"token": []}],
+        ),
+    )
+
+
+def _answer_error(request: Call, error: Exception) -> Response[Problem]:
+    if isinstance(error, GangError):
+        status = next((status for kind, status in STATUS_OF.items() if isinstance(error, kind)), 400)
+        message = str(error)
+    elif isinstance(error, HTTPException) and error.status_code < 500:
+        status, message = error.status_code, _describe(request, error)
+    else:
+        _log.error("%s %r failed.", request.method, request.scope["path"], exc_info=error)
+        status, message = 500, "The server hit an internal error: report it with the server's log."
+    return Response(Problem(message), status_code=status, media_type="application/json")
+
+
+def _describe(request: Call, error: HTTPException) -> str:
+    if error.status_code in (404, 405):
+        return (
+            f"This server (gangrun {__version__}) has no route {request.method} {request.scope['path']!r}: "
+            "see /v1/openapi.json, or upgrade the server."
+        )
+    if error.status_code == 413:
+        return f"The request is above the limit of {MAX_MESSAGE_BYTES >> 20} MiB: send less at once."
+    if isinstance(error.extra, list):
+        faults = "; ".join(f"{fault.get('key', 'body')}: {fault['message']}" for fault in error.extra)
+        return f"The request is not valid ({faults}): see /v1/openapi.json."
+    return error.detail

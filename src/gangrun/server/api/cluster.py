@@ -1,0 +1,111 @@
+"""Routes about the server, its nodes, queues, policy and usage."""
+
+import time
+from typing import Annotated
+
+from litestar import delete, get, post, put
+from litestar.params import FromPath, QueryParameter
+
+from gangrun import __version__
+from gangrun.core import events
+from gangrun.model.api import DrainRequest, NodeView, QueueView, ServerInfo, UsageRow
+from gangrun.model.errors import NotFoundError
+from gangrun.model.job import JobState
+from gangrun.model.policy import Policy
+from gangrun.server import accounting, views
+from gangrun.server.api.access import FOR_AGENTS, FOR_ANYONE, role_of
+from gangrun.server.api.requests import Call, services_of
+from gangrun.server.batch import Batch
+from gangrun.server.db import history
+from gangrun.server.threads import in_thread
+
+
+@get("/ca", opt=FOR_ANYONE, media_type="application/x-pem-file", security=[{}])
+async def read_ca(request: Call) -> str:
+    """The certificate of the cluster's CA, to be checked against the hash in a token."""
+    ca = services_of(request).ca
+    if ca is None:
+        raise NotFoundError("This server does not use the cluster's own CA: trust it as you would any site.")
+    return ca
+
+
+@get("/info", opt=FOR_AGENTS)
+async def read_info(request: Call) -> ServerInfo:
+    settings = services_of(request).settings
+    return ServerInfo(
+        version=__version__,
+        role=str(role_of(request)),
+        private=settings.private,
+        max_snapshot_bytes=settings.max_snapshot_bytes,
+    )
+
+
+@get("/nodes")
+async def list_nodes(request: Call) -> list[NodeView]:
+    nodes = services_of(request).writer.core.cluster.nodes
+    return [views.node_view(nodes[name]) for name in sorted(nodes)]
+
+
+@post("/nodes/{name:str}/drain", status_code=200)
+async def drain_node(request: Call, name: FromPath[str], data: DrainRequest | None = None) -> NodeView:
+    asked = data or DrainRequest()
+    return await _change_node(request, events.DrainNode(name, asked.reason, asked.now))
+
+
+@post("/nodes/{name:str}/resume", status_code=200)
+async def resume_node(request: Call, name: FromPath[str]) -> NodeView:
+    return await _change_node(request, events.ResumeNode(name))
+
+
+@delete("/nodes/{name:str}")
+async def remove_node(request: Call, name: FromPath[str]) -> None:
+    await services_of(request).writer.run(lambda batch: batch.apply(events.RemoveNode(name)))
+
+
+@get("/queues")
+async def list_queues(request: Call) -> list[QueueView]:
+    return views.queue_views(services_of(request).writer.core)
+
+
+@get("/policy")
+async def read_policy(request: Call) -> Policy:
+    return services_of(request).writer.core.cluster.policy
+
+
+@put("/policy")
+async def set_policy(request: Call, data: Policy) -> Policy:
+    """Replaces the whole policy."""
+    await services_of(request).writer.run(lambda batch: batch.apply(events.SetPolicy(data)))
+    return data
+
+
+@get("/usage")
+async def read_usage(
+    request: Call, since: Annotated[float, QueryParameter(ge=-1e15, le=1e15)] = 0
+) -> list[UsageRow]:
+    """From `since`, in seconds after the epoch, until now. Running attempts count."""
+    services = services_of(request)
+    ended = await in_thread(history.sum_usage, services.database, since)
+    running = (gang.job for gang in services.writer.core.cluster.gangs.values())
+    return accounting.add_up(ended + accounting.running_usage(running, since, time.time()))
+
+
+@get("/usage/trace", media_type="text/csv")
+async def read_trace(request: Call) -> str:
+    """The ended jobs that ran, as a trace for `gang simulate`."""
+    ended = history.JobFilter(states=[state for state in JobState if state.final])
+    return await in_thread(accounting.trace, history.list_jobs(services_of(request).database, ended))
+
+
+async def _change_node(request: Call, event: events.DrainNode | events.ResumeNode) -> NodeView:
+    def change(batch: Batch) -> NodeView:
+        batch.apply(event)
+        return views.node_view(batch.core.cluster.node(event.node))
+
+    return await services_of(request).writer.run(change)
+
+
+ROUTES = [
+    *(read_ca, read_info, list_nodes, drain_node, resume_node, remove_node),
+    *(list_queues, read_policy, set_policy, read_usage, read_trace),
+]

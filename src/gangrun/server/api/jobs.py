@@ -1,0 +1,107 @@
+"""Routes that read jobs."""
+
+import asyncio
+import time
+from typing import Annotated
+
+from litestar import get
+from litestar.params import FromQuery, QueryParameter
+
+from gangrun.model.api import Explanation, JobSummary, JobView, LogLine, LogPage
+from gangrun.model.files import Checkpoint
+from gangrun.model.job import JobState
+from gangrun.server import views
+from gangrun.server.api.requests import Call, JobId, services_of
+from gangrun.server.db import history
+from gangrun.server.logs.reading import Selection, read_page
+from gangrun.server.threads import in_thread
+
+Count = Annotated[int | None, QueryParameter(ge=0, le=2**62)]
+Seconds = Annotated[float, QueryParameter(ge=0, description="The server waits for 300 at most.")]
+_LONGEST_POLL_S = 300
+
+
+@get("/jobs")
+async def list_jobs(
+    request: Call,
+    user: FromQuery[str | None] = None,
+    name: Annotated[str | None, QueryParameter(max_length=1000, description="A shell pattern.")] = None,
+    queue: FromQuery[str | None] = None,
+    states: Annotated[list[JobState] | None, QueryParameter(name="state")] = None,
+    array: FromQuery[str | None] = None,
+    limit: Count = None,
+) -> list[JobSummary]:
+    """Newest first."""
+    services = services_of(request)
+    wanted = history.JobFilter(user, name, queue, states or (), array, limit)
+    now = time.time()
+    stored = await in_thread(
+        lambda: [views.stored_summary(job, now) for job in history.list_jobs(services.database, wanted)]
+    )
+    core = services.writer.core
+    live = core.cluster.jobs
+    return [
+        views.job_summary(core, job, now) if (job := live.get(row.id)) and job.state is row.state else row
+        for row in stored
+    ]
+
+
+@get("/jobs/{job_id:str}")
+async def show_job(request: Call, job_id: JobId) -> JobView:
+    services = services_of(request)
+    return views.job_view(services.writer.core, services.job(job_id), time.time())
+
+
+@get("/jobs/{job_id:str}/wait")
+async def wait_for_job(request: Call, job_id: JobId, timeout: Seconds = 20) -> JobView:
+    """Answers when the job has ended, or after `timeout` seconds."""
+    services = services_of(request)
+    deadline = _deadline(timeout)
+    while not services.job(job_id).state.final and await services.writer.endings.wait(job_id, deadline):
+        pass
+    return views.job_view(services.writer.core, services.job(job_id), time.time())
+
+
+@get("/jobs/{job_id:str}/why")
+async def explain_job(request: Call, job_id: JobId) -> Explanation:
+    services = services_of(request)
+    return services.writer.core.explain(services.job(job_id), time.time())
+
+
+@get("/jobs/{job_id:str}/checkpoints")
+async def list_checkpoints(request: Call, job_id: JobId) -> list[Checkpoint]:
+    """Oldest first."""
+    return list(services_of(request).job(job_id).checkpoints)
+
+
+@get("/jobs/{job_id:str}/logs")
+async def read_logs(
+    request: Call,
+    job_id: JobId,
+    cursor: Count = None,
+    rank: Count = None,
+    attempt: Count = None,
+    tail: Count = None,
+    wait: Seconds = 0,
+) -> LogPage:
+    """One page. `tail` counts only without a cursor; with `wait`, it waits that long for a line."""
+    services = services_of(request)
+    deadline, selection, position = _deadline(wait), Selection(rank, attempt), cursor or 0
+    while True:
+        job = services.job(job_id)
+        log = services.logs.of(job.id, job.uid)
+        lines: list[LogLine] = []
+        if position != log.size:
+            lines, position = await in_thread(read_page, log.path, log.size, position, tail, selection)
+            job = services.job(job_id)
+        tail = None
+        page = LogPage(lines, position, position < services.logs.of(job.id, job.uid).size, job.state.final)
+        if lines or page.more or page.ended or not await services.logs.watch.wait(job_id, deadline):
+            return page
+
+
+def _deadline(seconds: float) -> float:
+    return asyncio.get_running_loop().time() + min(seconds, _LONGEST_POLL_S)
+
+
+ROUTES = [list_jobs, show_job, wait_for_job, explain_job, list_checkpoints, read_logs]

@@ -1,0 +1,157 @@
+"""The two WebSockets that each agent holds: control, and logs."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+from litestar import WebSocket, websocket
+
+from gangrun import __version__
+from gangrun.model import wire
+from gangrun.model.errors import ConflictError, GangError, InvalidError, StorageError, UnreachableError
+from gangrun.server.api.access import FOR_AGENTS
+from gangrun.server.api.requests import services_of
+from gangrun.server.batch import Batch
+from gangrun.server.links import Link, encode
+from gangrun.server.services import Services
+from gangrun.server.writer import Writer
+
+Socket = WebSocket[Any, Any, Any]
+
+_AFTER_HELLO: msgspec.msgpack.Decoder[wire.Report | wire.Changed | wire.Heartbeat] = msgspec.msgpack.Decoder(
+    wire.Report | wire.Changed | wire.Heartbeat
+)
+_CHUNK = msgspec.msgpack.Decoder(wire.LogChunk)
+_HEARTBEAT = encode(wire.Heartbeat())
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+_log = logging.getLogger(__name__)
+
+
+class _ClosedError(Exception):
+    pass
+
+
+class _AnyHello(msgspec.Struct):
+    """The part that no version of the protocol may change."""
+
+    protocol: int
+
+
+@websocket(wire.CONTROL_PATH, opt=FOR_AGENTS)
+async def control_socket(socket: Socket) -> None:
+    writer = services_of(socket).writer
+    await socket.accept()
+    link = Link()
+    tasks = [asyncio.create_task(_listen(socket, link, writer)), asyncio.create_task(_speak(socket, link))]
+    try:
+        finished, _ = await asyncio.wait([*tasks, link.closed], return_when=asyncio.FIRST_COMPLETED)
+        for task in finished:
+            with suppress(_ClosedError):
+                task.result()
+    finally:
+        link.close()
+        for task in tasks:
+            task.cancel()
+        writer.post(lambda batch: batch.disconnect(link))
+    await _close(socket)
+
+
+@websocket(wire.LOGS_PATH, opt=FOR_AGENTS)
+async def logs_socket(socket: Socket) -> None:
+    services = services_of(socket)
+    await socket.accept()
+    try:
+        while True:
+            ack = await _take(services, _CHUNK.decode(await _receive(socket)))
+            await _send(socket, msgspec.msgpack.encode(ack))
+            await asyncio.sleep(0)  # A flood of queued chunks would otherwise never yield the loop.
+    except _ClosedError:
+        pass
+    except _UNREADABLE as error:
+        _log.warning("Dropped a logs connection that sent an unreadable message: %s", error)
+    await _close(socket)
+
+
+async def _take(services: Services, chunk: wire.LogChunk) -> wire.LogAck:
+    run = chunk.run
+    try:
+        jobs = services.find(run.job)
+    except GangError as error:
+        return wire.LogAck(run, chunk.offset, str(error))
+    if any(
+        job.id == run.job and job.uid == run.uid and 0 <= run.attempt <= len(job.attempts) for job in jobs
+    ):
+        return await services.logs.take(chunk)
+    return wire.LogAck(run, min(chunk.offset + len(chunk.frames), 2**63 - 1))
+
+
+async def _listen(socket: Socket, link: Link, writer: Writer) -> None:
+    try:
+        hello = _read_hello(await _receive(socket))
+        link.name = hello.name
+        link.heard()
+        await writer.run(lambda batch: batch.connect(link, hello))
+    except GangError as error:
+        passing = isinstance(error, ConflictError | StorageError | UnreachableError)
+        await _send(socket, encode(wire.Refused(str(error), final=not passing)))
+        return
+    while True:
+        try:
+            message = _AFTER_HELLO.decode(await _receive(socket))
+        except _UNREADABLE as error:
+            _log.warning(
+                "Dropped the connection of %s, which sent an unreadable message: %s", link.name, error
+            )
+            return
+        link.heard()
+        if isinstance(message, wire.Heartbeat):
+            link.send(_HEARTBEAT)
+        else:
+            writer.post(partial(Batch.hear, link=link, message=message))
+
+
+async def _speak(socket: Socket, link: Link) -> None:
+    while True:
+        await _send(socket, await link.next_message())
+
+
+def _read_hello(data: bytes) -> wire.Hello:
+    try:
+        protocol = msgspec.msgpack.decode(data, type=_AnyHello).protocol
+        if protocol == wire.PROTOCOL:
+            return msgspec.msgpack.decode(data, type=wire.Hello)
+    except _UNREADABLE as error:
+        raise InvalidError(
+            f"The agent's greeting is not valid ({error}): check its options, "
+            f"and that it runs gangrun {__version__} as the server does."
+        ) from None
+    raise InvalidError(
+        f"The agent speaks protocol {protocol}, and the server (gangrun {__version__}) {wire.PROTOCOL}: "
+        f"upgrade gangrun on {'this node' if protocol < wire.PROTOCOL else 'the server'}."
+    )
+
+
+async def _receive(socket: Socket) -> bytes:
+    event = await socket.receive()
+    if event["type"] != "websocket.receive":
+        raise _ClosedError
+    return event.get("bytes") or b""
+
+
+async def _send(socket: Socket, data: bytes) -> None:
+    try:
+        await socket.send_bytes(data)
+    except Exception as error:  # Which one tells of a closed socket varies with who noticed first.
+        raise _ClosedError from error
+
+
+async def _close(socket: Socket) -> None:
+    with suppress(Exception):
+        async with asyncio.timeout(1):
+            await socket.close()
+
+
+ROUTES = [control_socket, logs_socket]

@@ -1,0 +1,90 @@
+"""Routes that change jobs. An array's id acts on those of its members that the change applies to."""
+
+import time
+from collections.abc import Callable
+
+from litestar import post
+
+from gangrun.core import events
+from gangrun.model.api import CancelRequest, JobSummary, PriorityRequest, ResumeRequest
+from gangrun.model.errors import ConflictError, GangError
+from gangrun.model.job import Job, JobState
+from gangrun.server import views
+from gangrun.server.api.requests import Call, JobId, services_of
+from gangrun.server.batch import Batch, no_such_job
+
+
+@post("/jobs/{job_id:str}/cancel", status_code=200)
+async def cancel(request: Call, job_id: JobId, data: CancelRequest | None = None) -> list[JobSummary]:
+    """Cancelling a job that has ended is no error. Takes an array's id too."""
+    now = data is not None and data.now
+    return await _steer(request, job_id, lambda job: None if job.state.final else events.Cancel(job.id, now))
+
+
+@post("/jobs/{job_id:str}/hold", status_code=200)
+async def hold(request: Call, job_id: JobId) -> list[JobSummary]:
+    """Takes an array's id too."""
+    return await _steer(request, job_id, lambda job: events.HoldJob(_unended(job)))
+
+
+@post("/jobs/{job_id:str}/suspend", status_code=200)
+async def suspend(request: Call, job_id: JobId) -> list[JobSummary]:
+    """Takes an array's id too."""
+    return await _steer(request, job_id, lambda job: events.Suspend(_unended(job)))
+
+
+@post("/jobs/{job_id:str}/resume", status_code=200)
+async def resume(request: Call, job_id: JobId, data: ResumeRequest | None = None) -> list[JobSummary]:
+    """Lets a held, suspended, failed or cancelled job go on. Takes an array's id too."""
+    services = services_of(request)
+    time_s = data.time_s if data else None
+    stopped = (JobState.FAILED, JobState.CANCELLED)
+    if job := next((job for job in services.find(job_id) if job.pause or job.state in stopped), None):
+        await services.before_submit(job.spec)  # An array's members all need the same nodes.
+    return await _steer(
+        request,
+        job_id,
+        lambda job: events.Revive(job, time_s) if job.state.final else events.Resume(job.id, time_s),
+    )
+
+
+@post("/jobs/{job_id:str}/priority", status_code=200)
+async def set_priority(request: Call, job_id: JobId, data: PriorityRequest) -> list[JobSummary]:
+    """Takes an array's id too."""
+    return await _steer(request, job_id, lambda job: events.SetPriority(_unended(job), data.priority))
+
+
+async def _steer(
+    request: Call, job_id: str, event_for: Callable[[Job], events.Event | None]
+) -> list[JobSummary]:
+    def steer(batch: Batch) -> list[JobSummary]:
+        jobs = batch.find(job_id)
+        steered: set[str] = set()
+        refusals: list[GangError] = []
+        # Waiting members first, or they would start on the nodes that the running ones leave.
+        for job in sorted(jobs, key=lambda job: job.active is not None):
+            try:
+                if event := event_for(job):
+                    batch.apply(event)
+                steered.add(job.id)
+            except GangError as refusal:
+                refusals.append(refusal)
+        if not steered:
+            raise refusals[0] if refusals else no_such_job(job_id)
+        now, changed = time.time(), batch.changes.jobs
+        return [
+            views.job_summary(batch.core, changed.get(job.id, job), now) for job in jobs if job.id in steered
+        ]
+
+    return await services_of(request).writer.run(steer)
+
+
+def _unended(job: Job) -> str:
+    if job.state.final:
+        raise ConflictError(
+            f"Job {job.id} has already ended ({job.state}): `gang rerun {job.id}` runs it again."
+        )
+    return job.id
+
+
+ROUTES = [cancel, hold, suspend, resume, set_priority]

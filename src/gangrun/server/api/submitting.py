@@ -1,0 +1,55 @@
+"""Routes that make jobs."""
+
+from typing import Any
+
+import msgspec
+from litestar import post
+
+from gangrun.model.api import Rerun, Submission, Submitted
+from gangrun.model.spec import ArraySpec, JobSpec
+from gangrun.server.api.requests import Call, JobId, convert, services_of
+from gangrun.server.batch import no_such_job
+from gangrun.server.db import history
+from gangrun.server.services import Services
+from gangrun.server.threads import in_thread
+
+
+@post("/jobs", status_code=200)
+async def submit(request: Call, data: Submission) -> Submitted:
+    """The job is on disk before this answers."""
+    return await _submit(services_of(request), data)
+
+
+@post("/jobs/{job_id:str}/rerun", status_code=200)
+async def rerun(request: Call, job_id: JobId, data: Rerun) -> Submitted:
+    """A new job like this one, without its `after`. An array reruns as an array."""
+    services = services_of(request)
+    jobs = services.find(job_id)
+    if not jobs:
+        raise no_such_job(job_id)
+    members = [job.array for job in jobs if job.array]
+    array = ArraySpec([member.index for member in members], members[0].limit) if members else None
+    spec = _changed(jobs[0].spec, data.changes)
+    return await _submit(services, Submission(spec=spec, user=data.user, array=array, key=data.key))
+
+
+async def _submit(services: Services, submission: Submission) -> Submitted:
+    key, spec = submission.key, submission.spec
+    if key and (earlier := history.find_submission(services.database, submission.user, key)):
+        return earlier
+    if spec.snapshot:
+        await in_thread(services.blobs.check_snapshot, spec.snapshot, services.settings.max_snapshot_bytes)
+    await services.before_submit(spec)
+    return await services.writer.run(lambda batch: batch.submit(submission))
+
+
+def _changed(spec: JobSpec, changes: dict[str, Any]) -> JobSpec:
+    old = msgspec.to_builtins(spec)
+    fields = old | {"after": []} | changes
+    for merged in ("env", "require"):
+        if isinstance(changes.get(merged), dict):
+            fields[merged] = old[merged] | changes[merged]
+    return convert(fields, JobSpec)
+
+
+ROUTES = [submit, rerun]

@@ -1,0 +1,97 @@
+"""What is stored but is not the core's: ended jobs, submission keys, results and past usage."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import msgspec
+from sqlalchemy import bindparam, case, func, or_, select
+
+from gangrun.model.api import Submitted, UsageRow
+from gangrun.model.files import NodeResults
+from gangrun.model.job import Job, JobState
+from gangrun.server.db import schema
+from gangrun.server.db.database import Database
+from gangrun.server.db.state import put, to_document
+
+_jobs = schema.jobs.c
+_JOB = msgspec.json.Decoder(Job)
+_BY_ID = select(_jobs.document).where(or_(_jobs.id == bindparam("id"), _jobs.array_id == bindparam("id")))
+_BY_KEY = select(schema.submissions.c.document).filter_by(user=bindparam("user"), key=bindparam("key"))
+
+
+@dataclass(frozen=True)
+class JobFilter:
+    user: str | None = None
+    name: str | None = None
+    """A shell pattern."""
+    queue: str | None = None
+    states: Sequence[JobState] = ()
+    array: str | None = None
+    limit: int | None = None
+
+
+def find_jobs(database: Database, job_id: str) -> list[Job]:
+    """The job, or the array's members."""
+    with database.reading() as connection:
+        return [_JOB.decode(document) for document in connection.scalars(_BY_ID, {"id": job_id})]
+
+
+def list_jobs(database: Database, wanted: JobFilter) -> Iterator[Job]:
+    """Newest first."""
+    query = select(_jobs.document).order_by(_jobs.serial.desc(), _jobs.array_index.desc()).limit(wanted.limit)
+    equal = {"user": wanted.user, "queue": wanted.queue, "array_id": wanted.array}
+    query = query.filter_by(**{column: value for column, value in equal.items() if value is not None})
+    if wanted.states:
+        state = _jobs.state.in_(sorted({state.value for state in wanted.states}))
+        # Unended jobs are the few; SQLite, knowing no better, may walk a user's whole history for them.
+        query = query.where(state if any(state.final for state in wanted.states) else func.unlikely(state))
+    if wanted.name is not None:
+        pattern = wanted.name.replace("[!", "[^")
+        query = query.where(
+            or_(_jobs.name == wanted.name, _jobs.name.op("GLOB", is_comparison=True)(pattern))
+        )
+    with database.reading() as connection:
+        for document in connection.scalars(query):
+            yield _JOB.decode(document)
+
+
+def find_submission(database: Database, user: str, key: str) -> Submitted | None:
+    with database.reading() as connection:
+        document = connection.scalar(_BY_KEY, {"user": user, "key": key})
+    return None if document is None else msgspec.json.decode(document, type=Submitted)
+
+
+def save_results(database: Database, job_id: str, results: NodeResults) -> None:
+    """Unless a later attempt's are there."""
+    place = {"job": job_id, "node": results.node}
+    with database.writing() as connection:
+        stored = connection.scalar(select(schema.results.c.attempt).filter_by(**place))
+        if stored is None or stored <= results.attempt:
+            row = {**place, "attempt": results.attempt, "document": to_document(results)}
+            put(connection, schema.results, [row])
+
+
+def list_results(database: Database, job_id: str) -> list[NodeResults]:
+    with database.reading() as connection:
+        documents = connection.scalars(select(schema.results.c.document).filter_by(job=job_id))
+        found = [msgspec.json.decode(document, type=NodeResults) for document in documents]
+    return sorted(found, key=lambda results: (-results.attempt, results.node_rank))
+
+
+def sum_usage(database: Database, since: float) -> list[UsageRow]:
+    """Of ended attempts, counting only their time after `since`."""
+    used = schema.usage.c
+    hours = (used.end - case((used.start > since, used.start), else_=since)) / 3600
+    query = (
+        select(
+            used.user,
+            used.queue,
+            func.count(used.job.distinct()).label("jobs"),
+            func.sum(hours * used.gpus).label("gpu_hours"),
+            func.sum(hours * used.millicpus / 1000).label("cpu_hours"),
+        )
+        .where(used.end > since)
+        .group_by(used.user, used.queue)
+    )
+    with database.reading() as connection:
+        return [UsageRow(**row._asdict()) for row in connection.execute(query)]

@@ -1,0 +1,56 @@
+"""The first tables."""
+
+from alembic import op
+from sqlalchemy import BigInteger, Column, Double, Integer, Text
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "jobs",
+        Column("id", Text, primary_key=True),
+        Column("serial", BigInteger, nullable=False),
+        Column("array_id", Text),
+        Column("array_index", Integer),
+        Column("user", Text, nullable=False),
+        Column("name", Text, nullable=False),
+        Column("queue", Text, nullable=False),
+        Column("state", Text, nullable=False),
+        Column("document", Text, nullable=False),
+    )
+    op.create_index("jobs_by_age", "jobs", ["serial", "array_index", "name"])
+    op.create_index("jobs_by_state", "jobs", ["state", "serial", "array_index"])
+    op.create_index("jobs_by_user", "jobs", ["user", "serial", "array_index", "state"])
+    op.create_index("jobs_by_queue", "jobs", ["queue", "serial", "array_index", "state"])
+    op.create_index("jobs_by_array", "jobs", ["array_id", "serial", "array_index"])
+    op.create_table(
+        "submissions",
+        Column("user", Text, primary_key=True),
+        Column("key", Text, primary_key=True),
+        Column("document", Text, nullable=False),
+    )
+    op.create_table(
+        "results",
+        Column("job", Text, primary_key=True),
+        Column("node", Text, primary_key=True),
+        Column("attempt", Integer, nullable=False),
+        Column("document", Text, nullable=False),
+    )
+    op.create_table(
+        "usage",
+        Column("job", Text, primary_key=True),
+        Column("attempt", Integer, primary_key=True),
+        Column("user", Text, nullable=False),
+        Column("queue", Text, nullable=False),
+        Column("start", Double, nullable=False),
+        Column("end", Double, nullable=False),
+        Column("gpus", Integer, nullable=False),
+        Column("millicpus", BigInteger, nullable=False),
+    )
+    op.create_index("usage_by_end", "usage", ["end"])
+    for table in ("nodes", "settings"):
+        op.create_table(
+            table, Column("name", Text, primary_key=True), Column("document", Text, nullable=False)
+        )

@@ -1,0 +1,72 @@
+"""The tables. A change here needs a migration, and `REVISION` set to it."""
+
+from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text
+
+REVISION = "0001"
+
+metadata = MetaData()
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("serial", BigInteger, nullable=False),
+    Column("array_id", Text),
+    Column("array_index", Integer),
+    Column("user", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("queue", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("document", Text, nullable=False),
+    # With the name in it, a search by pattern reads no documents that it does not return.
+    Index("jobs_by_age", "serial", "array_index", "name"),
+    Index("jobs_by_state", "state", "serial", "array_index"),
+    Index("jobs_by_user", "user", "serial", "array_index", "state"),
+    Index("jobs_by_queue", "queue", "serial", "array_index", "state"),
+    Index("jobs_by_array", "array_id", "serial", "array_index"),
+)
+
+submissions = Table(
+    "submissions",
+    metadata,
+    Column("user", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("document", Text, nullable=False),
+)
+
+results = Table(
+    "results",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("node", Text, primary_key=True),
+    Column("attempt", Integer, nullable=False),
+    Column("document", Text, nullable=False),
+)
+
+usage = Table(
+    "usage",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("attempt", Integer, primary_key=True),
+    Column("user", Text, nullable=False),
+    Column("queue", Text, nullable=False),
+    Column("start", Double, nullable=False),
+    Column("end", Double, nullable=False),
+    Column("gpus", Integer, nullable=False),
+    Column("millicpus", BigInteger, nullable=False),
+    Index("usage_by_end", "end"),
+)
+
+nodes = Table(
+    "nodes",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("document", Text, nullable=False),
+)
+
+settings = Table(
+    "settings",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("document", Text, nullable=False),
+)

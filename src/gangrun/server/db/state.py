@@ -1,0 +1,108 @@
+"""The core's state: loaded at the start, and saved change by change."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection, Executable, Table, delete, select
+from sqlalchemy.dialects.sqlite import insert
+
+from gangrun.core.effects import Stored
+from gangrun.model.api import Submitted
+from gangrun.model.job import Job, JobState, Usage
+from gangrun.model.node import Node
+from gangrun.model.policy import Policy
+from gangrun.server.db import schema
+from gangrun.server.db.database import Database
+
+_FAIR_SHARE_S = 14 * 86400
+
+
+@dataclass
+class Changes:
+    jobs: dict[str, Job] = field(default_factory=dict)
+    nodes: dict[str, Node | None] = field(default_factory=dict)
+    usage: list[Usage] = field(default_factory=list)
+    submissions: dict[tuple[str, str], Submitted] = field(default_factory=dict)
+    """By user and key."""
+    policy: Policy | None = None
+    last_serial: int | None = None
+
+
+def load(database: Database, now: float) -> Stored:
+    jobs, nodes, usage = schema.jobs.c, schema.nodes.c, schema.usage.c
+    unended = jobs.state.in_([state.value for state in JobState if not state.final])
+    decode = msgspec.json.decode
+    with database.reading() as connection:
+        settings = {row.name: row.document for row in connection.execute(select(schema.settings))}
+        job_rows = connection.scalars(
+            select(jobs.document).where(unended).order_by(jobs.serial, jobs.array_index)
+        )
+        node_rows = connection.scalars(select(nodes.document).order_by(nodes.name))
+        recent = select(schema.usage).where(usage.end > now - _FAIR_SHARE_S).order_by(usage.end)
+        return Stored(
+            jobs=[decode(document, type=Job) for document in job_rows],
+            nodes=[decode(document, type=Node) for document in node_rows],
+            policy=decode(settings["policy"], type=Policy) if "policy" in settings else None,
+            usage=[Usage(**row._asdict()) for row in connection.execute(recent)],
+            last_serial=int(settings.get("last_serial", 0)),
+        )
+
+
+def save(database: Database, changes: Changes) -> None:
+    settings = {"policy": changes.policy, "last_serial": changes.last_serial}
+    rows = {
+        schema.jobs: [_job_row(job) for job in changes.jobs.values()],
+        schema.nodes: _named(changes.nodes),
+        schema.settings: _named(settings),
+        schema.usage: [msgspec.structs.asdict(used) for used in changes.usage],
+        schema.submissions: [
+            {"user": user, "key": key, "document": to_document(submitted)}
+            for (user, key), submitted in changes.submissions.items()
+        ],
+    }
+    removed = [name for name, node in changes.nodes.items() if node is None]
+    if not removed and not any(rows.values()):
+        return
+    with database.writing() as connection:
+        for table, batch in rows.items():
+            put(connection, table, batch)
+        if removed:
+            connection.execute(delete(schema.nodes).where(schema.nodes.c.name.in_(removed)))
+
+
+def put(connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
+    if rows:
+        connection.execute(_upsert(table), rows)
+
+
+def to_document(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+@cache
+def _upsert(table: Table) -> Executable:
+    statement = insert(table)
+    updated = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
+    return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=updated)
+
+
+def _named(values: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "document": to_document(value)} for name, value in values.items() if value is not None
+    ]
+
+
+def _job_row(job: Job) -> dict[str, Any]:
+    return {
+        "id": job.id,
+        "serial": job.serial,
+        "array_id": job.array.array if job.array else None,
+        "array_index": job.array.index if job.array else None,
+        "user": job.user,
+        "name": job.spec.name,
+        "queue": job.spec.queue,
+        "state": job.state.value,
+        "document": to_document(job),
+    }

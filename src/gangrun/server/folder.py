@@ -1,0 +1,62 @@
+"""The data folder: its lock, its certificate authority and its tokens."""
+
+import fcntl
+import os
+import secrets
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gangrun.model.errors import ConflictError, DeniedError, InvalidError
+from gangrun.transport.disk import disk_errors, write_file
+from gangrun.transport.token import Token, hash_ca, parse_token
+
+
+@contextmanager
+def locked(data: Path) -> Iterator[None]:
+    """The kernel drops the lock when the process dies, however it dies."""
+    with disk_errors(f"use {data} as the data folder"):
+        data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(data / "server.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConflictError(
+                f"Another server is using the data folder {data}: stop it, or give this one its own folder."
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def ensure_ca(data: Path) -> tuple[str, str]:
+    """The CA's certificate and its hash. Made even for plain HTTP, so that tokens outlive a move to TLS."""
+    path = data / "ca.crt"
+    if not path.exists():
+        from gangrun.server.certificates import make_ca
+
+        key, certificate = make_ca()
+        write_file(data / "ca.key", key)
+        write_file(path, certificate, 0o644)
+    try:
+        pem = path.read_text()
+        return pem, hash_ca(ssl.PEM_cert_to_DER_cert(pem))
+    except ValueError:
+        raise InvalidError(
+            f"{path} is damaged: restore it, or delete it and hand out the new tokens."
+        ) from None
+
+
+def ensure_token(path: Path, ca_hash: str) -> Token:
+    stored = None
+    if path.exists():
+        try:
+            stored = parse_token(path.read_text(errors="replace"))
+        except DeniedError:
+            raise InvalidError(f"{path} holds no token: restore it, or delete it to get a new one.") from None
+    token = Token(ca_hash, stored.secret if stored else secrets.token_hex(20))
+    if token != stored:
+        write_file(path, f"{token}\n".encode())
+    return token

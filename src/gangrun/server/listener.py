@@ -1,0 +1,88 @@
+"""The listening socket, its TLS, and the URL that leads to it."""
+
+import errno
+import socket
+import ssl
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from gangrun.model.errors import InvalidError
+from gangrun.server.settings import ServerSettings
+from gangrun.transport.disk import write_file
+from gangrun.transport.protocol import host_port, is_loopback
+
+
+def bind(settings: ServerSettings) -> socket.socket:
+    listener = None
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+    except (OSError, UnicodeError) as error:
+        if listener is not None:
+            listener.close()
+        port_at_fault = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
+        advice = "choose another port" if port_at_fault else "give an address of this machine, or 0.0.0.0,"
+        raise InvalidError(
+            f"Cannot listen on {host_port(settings.host, settings.port)} "
+            f"({getattr(error, 'strerror', error)}): {advice} with --listen."
+        ) from None
+    return listener
+
+
+def url_of(settings: ServerSettings, listener: socket.socket) -> str:
+    if settings.advertise:
+        return settings.advertise
+    bound, port = listener.getsockname()[:2]
+    host = _outward_address() if bound in ("0.0.0.0", "::") else settings.host
+    return f"{'https' if settings.tls else 'http'}://{host_port(host, port)}"
+
+
+def tls_context(settings: ServerSettings, url: str) -> ssl.SSLContext:
+    certificate = settings.certificate or _issue(settings.data, urlsplit(url).hostname or "")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, settings.key, password="")
+    except OSError as error:
+        raise InvalidError(
+            f"Cannot use the certificate {certificate} ({error.strerror}): "
+            "give a PEM chain with --tls-cert, and its unencrypted key with --tls-key."
+        ) from None
+    return context
+
+
+def _issue(data: Path, host: str) -> Path:
+    from gangrun.server.certificates import issue
+
+    hosts = [host, socket.gethostname(), "localhost", "127.0.0.1", "::1"]
+    try:
+        pem = issue((data / "ca.key").read_bytes(), (data / "ca.crt").read_bytes(), hosts)
+    except (ValueError, FileNotFoundError):
+        raise InvalidError(
+            f"{data / 'ca.key'} is missing or is not the key of ca.crt: restore both, "
+            "or delete both and hand out the new tokens."
+        ) from None
+    write_file(data / "server.pem", pem)
+    return data / "server.pem"
+
+
+def _outward_address() -> str:
+    """Numeric, since a host's name often means nothing to its peers. The default route's interface wins."""
+    import psutil
+
+    routed = set()
+    with suppress(OSError):
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
+        routed = {route[0] for route in routes if route[1] == "00000000"}
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    candidates = [
+        (name not in routed, name.startswith(("docker", "br-", "virbr", "cni")), entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in up and entry.family == socket.AF_INET and not is_loopback(entry.address)
+    ]
+    return str(min(candidates)[2]) if candidates else "127.0.0.1"

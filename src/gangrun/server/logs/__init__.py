@@ -1,0 +1,1 @@
+"""Jobs' output: one append-only file a job, outside the database."""

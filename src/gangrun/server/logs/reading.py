@@ -1,0 +1,85 @@
+"""Pages of a job's log. It blocks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from gangrun.keeper import spool
+from gangrun.model.api import LogLine
+from gangrun.model.errors import InvalidError
+from gangrun.server.logs import records
+from gangrun.transport.disk import disk_errors
+
+_PAGE_LINES = 5000
+_PAGE_SCAN = 2 << 20
+_STREAMS: dict[int, Literal["stdout", "stderr"]] = {spool.STDOUT: "stdout", spool.STDERR: "stderr"}
+
+
+@dataclass(frozen=True)
+class Selection:
+    rank: int | None = None
+    attempt: int | None = None
+
+    def frames(self, record: records.Record) -> list[tuple[float, int, int, bytes]]:
+        if self.attempt not in (None, record.attempt):
+            return []
+        return [frame for frame in spool.frames(record.frames) if self.rank in (None, frame[1])]
+
+
+def read_page(
+    path: Path, size: int, cursor: int, tail: int | None, selection: Selection
+) -> tuple[list[LogLine], int]:
+    """Lines from the log's first `size` bytes, and the cursor that follows them."""
+    if cursor >= size:  # Beyond it, if a power failure took the log's end.
+        return [], size
+    lines: list[LogLine] = []
+    try:
+        with disk_errors(f"read the log {path}"), path.open("rb") as file:
+            skip = 0
+            if tail is not None and cursor == 0:
+                cursor, skip = _find_tail(file, size, tail, selection)
+            start = cursor
+            for record in records.forwards(file, start, size):
+                lines += _lines(record, selection)[skip:]
+                cursor, skip = record.end, 0
+                if len(lines) >= _PAGE_LINES or cursor - start >= _PAGE_SCAN:
+                    break
+    except records.BrokenRecordError as error:
+        if not lines:
+            raise InvalidError(
+                f"The log has no record at byte {error}: pass a cursor that the server gave; "
+                f"if it is one, {path} is damaged there, and --tail reads what follows."
+            ) from None
+    return lines, cursor
+
+
+def _find_tail(file: BinaryIO, size: int, wanted: int, selection: Selection) -> tuple[int, int]:
+    """The record that holds the first of the last `wanted` lines, and how many of its lines come before."""
+    if wanted == 0:
+        return size, 0
+    start = size
+    for record in records.backwards(file, size):
+        if found := sum(len(_split(text)) for *_, text in selection.frames(record)):
+            start, wanted = record.start, wanted - found
+            if wanted <= 0:
+                break
+    return start, max(0, -wanted)
+
+
+def _lines(record: records.Record, selection: Selection) -> list[LogLine]:
+    return [
+        LogLine(
+            time=time,
+            attempt=record.attempt,
+            node=record.node or None,
+            rank=None if rank == spool.NO_RANK else rank,
+            stream=_STREAMS.get(stream, "gang"),
+            text=line.decode(errors="replace"),
+        )
+        for time, rank, stream, text in selection.frames(record)
+        for line in _split(text)
+    ]
+
+
+def _split(text: bytes) -> list[bytes]:
+    return text.removesuffix(b"\n").split(b"\n") if text else []

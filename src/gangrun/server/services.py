@@ -1,0 +1,47 @@
+"""What the routes work with."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from gangrun.model.errors import NotFoundError
+from gangrun.model.job import Job
+from gangrun.model.spec import JobSpec
+from gangrun.server.batch import no_such_job
+from gangrun.server.blobs import BlobStore
+from gangrun.server.db import history
+from gangrun.server.db.database import Database
+from gangrun.server.logs.writing import Logs
+from gangrun.server.settings import ServerSettings
+from gangrun.server.writer import Writer
+from gangrun.transport.stores.folder import FolderStore
+
+
+@dataclass(frozen=True, kw_only=True)
+class Services:
+    settings: ServerSettings
+    ca: str | None
+    """The certificate of the cluster's CA, if the server's own comes from it."""
+    database: Database
+    writer: Writer
+    logs: Logs
+    blobs: BlobStore
+    checkpoints: FolderStore
+    before_submit: Callable[[JobSpec], Awaitable[None]]
+
+    def find(self, job_id: str) -> list[Job]:
+        """The job, or the array's members by index; none if there is no such thing."""
+        live = self.writer.core.cluster.jobs
+        if job_id in live:
+            return [live[job_id]]
+        found = [live.get(job.id, job) for job in history.find_jobs(self.database, job_id)]
+        return sorted(found, key=lambda job: job.array.index if job.array else 0)
+
+    def job(self, job_id: str) -> Job:
+        found = self.find(job_id)
+        if not found:
+            raise no_such_job(job_id)
+        if found[0].id != job_id:
+            ids = [job.id for job in found]
+            members = ", ".join(ids if len(ids) <= 5 else [*ids[:3], "...", ids[-1]])
+            raise NotFoundError(f"{job_id} is an array: name one of its jobs ({members}).")
+        return found[0]

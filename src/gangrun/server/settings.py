@@ -1,0 +1,27 @@
+"""How a server is set up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gangrun.transport.protocol import DEFAULT_PORT, is_loopback
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    data: Path
+    host: str = "127.0.0.1"
+    port: int = DEFAULT_PORT
+    """0 picks a free one."""
+    private: bool = False
+    """One user's cluster on one machine."""
+    certificate: Path | None = None
+    """The site's, in place of one from the cluster's own CA."""
+    key: Path | None = None
+    behind_proxy: bool = False
+    advertise: str | None = None
+    """The URL that others reach it by, where that is not the address it listens on."""
+    max_snapshot_bytes: int = 2 << 30
+
+    @property
+    def tls(self) -> bool:
+        return self.certificate is not None or not (self.behind_proxy or is_loopback(self.host))

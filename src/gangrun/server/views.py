@@ -1,0 +1,124 @@
+"""Records, as the API shows them."""
+
+from collections import Counter
+
+from msgspec.structs import asdict, replace
+
+from gangrun.core.cluster import LiveNode
+from gangrun.core.core import Core
+from gangrun.model.api import AttemptView, CheckpointView, JobSummary, JobView, NodeView, QueueView
+from gangrun.model.job import Job, JobState
+from gangrun.model.node import NodeStatus
+from gangrun.model.policy import QueuePolicy
+
+HIDDEN = "***"
+
+_NODE_REASONS = {
+    NodeStatus.SILENT: "its agent is not connected",
+    NodeStatus.LOST: "its agent has been silent for too long",
+    NodeStatus.LEAVING: "its agent was told to stop",
+    NodeStatus.CLEANING: "it is ending the processes of an earlier attempt",
+}
+
+
+def stored_summary(job: Job, now: float) -> JobSummary:
+    """With the reason as it is recorded, which for a job that has not ended may be out of date."""
+    return JobSummary(
+        id=job.id,
+        state=job.state,
+        name=job.spec.name,
+        user=job.user,
+        queue=job.spec.queue,
+        priority=job.spec.priority,
+        preemptible=bool(job.spec.preemptible),
+        min_nodes=job.spec.min_nodes,
+        max_nodes=job.spec.max_nodes,
+        gpus=job.spec.gpus,
+        nodes=job.attempts[-1].nodes if job.attempts else [],
+        attempt=len(job.attempts),
+        reason=job.reason,
+        submitted_at=job.submitted_at,
+        ended_at=job.ended_at,
+        running_s=sum((max(0.0, attempt.running_time(now)) for attempt in job.attempts), 0.0),
+    )
+
+
+def job_summary(core: Core, job: Job, now: float, *, brief: bool = True) -> JobSummary:
+    summary = stored_summary(job, now)
+    return summary if job.state.final else replace(summary, reason=core.explain(job, now, brief=brief).reason)
+
+
+def job_view(core: Core, job: Job, now: float) -> JobView:
+    spec = job.spec
+    base_env = None if spec.base_env is None else dict.fromkeys(spec.base_env, HIDDEN)
+    return JobView(
+        **asdict(job_summary(core, job, now, brief=False)),
+        spec=replace(spec, env=dict.fromkeys(spec.env, HIDDEN), base_env=base_env),
+        cause=job.cause,
+        attempts=[
+            AttemptView(
+                number=attempt.number,
+                nodes=attempt.nodes,
+                reason=attempt.reason,
+                phase=attempt.phase,
+                world_size=attempt.world_size,
+                started_at=attempt.started_at,
+                ended_at=attempt.ended_at,
+                resumed_step=attempt.resumed_step,
+                cause=attempt.cause,
+            )
+            for attempt in job.attempts
+        ],
+        checkpoints=[
+            CheckpointView(
+                step=saved.step,
+                attempt=saved.id.attempt,
+                size=saved.size,
+                committed_at=saved.committed_at,
+                damage=saved.damage,
+            )
+            for saved in job.checkpoints
+        ],
+    )
+
+
+def node_view(node: LiveNode) -> NodeView:
+    record, facts = node.record, node.record.facts
+    return NodeView(
+        name=node.name,
+        state=node.status,
+        reason=_NODE_REASONS.get(node.status) or record.quarantined or node.health.problem or record.drained,
+        queues=facts.queues,
+        labels=facts.labels,
+        hostname=facts.hostname,
+        version=facts.version,
+        cpus=facts.millicpus / 1000,
+        free_cpus=max(0, node.free_millicpus) / 1000,
+        mem_bytes=facts.mem_bytes,
+        free_mem_bytes=max(0, node.free_mem_bytes),
+        gpus=facts.gpus,
+        free_gpus=len(node.free_gpus),
+        jobs=list(node.grants),
+    )
+
+
+def queue_views(core: Core) -> list[QueueView]:
+    cluster = core.cluster
+    jobs = Counter((job.spec.queue, job.state) for job in cluster.jobs.values())
+    members: dict[str, list[LiveNode]] = {}
+    for node in cluster.nodes.values():
+        for queue in set(node.record.facts.queues):
+            members.setdefault(queue, []).append(node)
+    return [
+        QueueView(
+            name=name,
+            nodes=len(nodes := members.get(name, [])),
+            ready_nodes=sum(node.ready for node in nodes),
+            gpus=sum(len(node.record.facts.gpus) for node in nodes),
+            free_gpus=sum(len(node.free_gpus) for node in nodes if node.ready),
+            running=jobs[name, JobState.RUNNING],
+            queued=jobs[name, JobState.QUEUED],
+            policy=cluster.policy.queues.get(name) or QueuePolicy(),
+        )
+        for name in sorted({*core.scheduler.queue_names(), *(queue for queue, _ in jobs)})
+    ]

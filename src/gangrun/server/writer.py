@@ -1,0 +1,202 @@
+"""The one writer: it feeds the core, commits, and only then lets anyone hear of it.
+
+A batch runs from its first event to its last effect without yielding to the event loop. So whatever else
+runs on the loop sees a core and a database that agree, and nothing that is not yet on disk.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from gangrun.core import events
+from gangrun.core.core import Core
+from gangrun.model.errors import GangError, StorageError, UnreachableError
+from gangrun.model.files import Prune
+from gangrun.server.batch import Batch
+from gangrun.server.db import state
+from gangrun.server.db.database import Database
+from gangrun.server.links import Link
+from gangrun.server.logs.writing import Logs
+from gangrun.server.threads import in_thread
+from gangrun.server.watch import Watch
+from gangrun.transport.stores import Store
+
+T = TypeVar("T")
+
+_BATCH_S = 0.05
+_LONGEST_SLEEP_S = 60.0
+"""The core's times are the wall clock's, which can be set."""
+_LONGEST_PAUSE_S = 2.0
+_log = logging.getLogger(__name__)
+
+
+class _Request(NamedTuple):
+    action: Callable[[Batch], Any]
+    reply: "asyncio.Future[Any] | None"
+
+    def answer(self, value: object, error: GangError | None) -> None:
+        if self.reply is None:
+            if error and not isinstance(error, StorageError | UnreachableError):
+                _log.warning("An event was refused: %s", error)
+        elif not self.reply.done():
+            if error:
+                self.reply.set_exception(error)
+            else:
+                self.reply.set_result(value)
+
+
+class Writer:
+    def __init__(
+        self, database: Database, logs: Logs, checkpoints: Store, on_commit: list[Callable[[], None]]
+    ) -> None:
+        self.endings = Watch()
+        """By job: woken when it ends."""
+        self._database = database
+        self._logs = logs
+        self._checkpoints = checkpoints
+        self._on_commit = on_commit
+        self._loop = asyncio.get_running_loop()
+        self._links: dict[str, Link] = {}
+        self._queue: deque[_Request] = deque()
+        self._flushing: asyncio.Handle | None = None
+        self._alarm: asyncio.Handle | None = None
+        self._wake_at: float | None = None
+        self._pause_s = 0.0
+        self._stopped = False
+        self._core: Core | None = None
+        self._load()
+        self._tick()
+
+    @property
+    def core(self) -> Core:
+        return self._core or self._load()
+
+    async def run(self, action: Callable[[Batch], T]) -> T:
+        """Returns once what the action did is committed. It may be run again, if its batch is abandoned."""
+        reply: asyncio.Future[T] = self._loop.create_future()
+        self._enqueue(_Request(action, reply))
+        return await reply
+
+    def post(self, action: Callable[[Batch], object]) -> None:
+        self._enqueue(_Request(action, None))
+
+    def stop(self) -> None:
+        """The sockets that close after this are not the nodes' fault, and the core does not hear of them."""
+        self._stopped = True
+        for handle in (self._flushing, self._alarm):
+            if handle:
+                handle.cancel()
+        while self._queue:
+            self._enqueue(self._queue.popleft())
+        self.endings.close()
+        self._logs.watch.close()
+
+    def _load(self) -> Core:
+        now = time.time()
+        self._core = Core(state.load(self._database, now), now)
+        return self._core
+
+    def _enqueue(self, request: _Request) -> None:
+        if self._stopped:
+            request.answer(None, UnreachableError("The server is shutting down: try again once it is back."))
+            return
+        self._queue.append(request)
+        self._flushing = self._flushing or self._loop.call_soon(self._flush)
+
+    def _tick(self) -> None:
+        self._alarm = self._wake_at = None
+        self.post(lambda batch: batch.apply(events.Tick()))
+
+    def _flush(self) -> None:
+        self._flushing = None
+        outcomes: list[tuple[_Request, object, GangError | None]] = []
+        at_fault = [self._queue[0]]
+        try:
+            batch = Batch(self.core, self._database, self._links, self._wake_at)
+            deadline = time.monotonic() + _BATCH_S
+            while self._queue and (not outcomes or time.monotonic() < deadline):
+                request = self._queue.popleft()
+                at_fault = [request]
+                try:
+                    outcomes.append((request, request.action(batch), None))
+                except GangError as refusal:
+                    if isinstance(refusal, StorageError):
+                        raise
+                    outcomes.append((request, None, refusal))
+            at_fault, finished = [request for request, _, _ in outcomes], outcomes
+            outcomes = []
+            state.save(self._database, batch.changes)
+        except Exception as error:
+            if self._core is None:
+                at_fault, self._queue = list(self._queue), deque()
+            self._queue.extendleft(request for request, _, _ in reversed(outcomes))
+            self._abandon(error, at_fault)
+            return
+        if batch.changes.jobs or batch.changes.nodes:
+            self._pause_s = 0.0
+        if self._queue:
+            self._flushing = self._flushing or self._loop.call_soon(self._flush)
+        for request, value, failure in finished:
+            request.answer(value, failure)  # Their tasks resume only after this turn of the loop.
+        self._carry_out(batch)
+
+    def _abandon(self, error: Exception, at_fault: list[_Request]) -> None:
+        """Goes back to what is on disk. Agents say Hello again, and so repeat whatever was lost."""
+        if isinstance(error, StorageError):
+            _log.error("%s", error)
+        else:
+            _log.error("An event failed, and the state is reloaded from the database.", exc_info=error)
+            error = StorageError(
+                "The server hit an internal error, so nothing was changed: try again, and report it "
+                "with the server's log."
+            )
+        self._core = None
+        for request in at_fault:
+            request.answer(None, StorageError(str(error)))
+        for link in self._links.values():
+            link.close()
+        self._links.clear()
+        for handle in (self._flushing, self._alarm):
+            if handle:
+                handle.cancel()
+        self._pause_s = min(max(0.05, 2 * self._pause_s), _LONGEST_PAUSE_S)
+        self._flushing = self._loop.call_later(self._pause_s, self._flush)
+        self._tick()
+
+    def _carry_out(self, batch: Batch) -> None:
+        self._set_alarm(batch.wake_at)
+        for links, data in batch.sends:
+            for link in links:
+                link.send(data)
+        for job, note in batch.notes:
+            self._logs.note(job.id, job.uid, note.attempt, note.text)
+        for job in batch.changes.jobs.values():
+            if job.state.final:
+                self.endings.wake(job.id)
+                self._logs.watch.wake(job.id)
+        for prune in batch.prunes:
+            in_thread(self._prune, prune)
+        for callback in list(self._on_commit):
+            try:
+                callback()
+            except Exception:
+                _log.exception("A commit's callback failed.")
+
+    def _set_alarm(self, wake_at: float | None) -> None:
+        if wake_at == self._wake_at:
+            return
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm, self._wake_at = None, wake_at
+        if wake_at is not None:
+            delay = min(max(wake_at - time.time(), 0.0) + 0.002, _LONGEST_SLEEP_S)
+            self._alarm = self._loop.call_later(delay, self._tick)
+
+    def _prune(self, prune: Prune) -> None:
+        try:
+            self._checkpoints.prune(prune)
+        except GangError as error:
+            _log.warning("%s", error)
