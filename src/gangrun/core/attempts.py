@@ -16,10 +16,10 @@ KILL_PATIENCE_S = 3.0
 _UNKILLABLE_S = 60.0
 
 
-def launch(cluster: Cluster, job: Job, grants: list[Grant]) -> None:
+def launch(cluster: Cluster, job: Job, grants: list[Grant], passed: list[str]) -> None:
     if previous := cluster.gangs.get(job.id):
         _disband(cluster, previous)
-    attempt = Attempt(number=len(job.attempts) + 1, grants=grants, created_at=cluster.now)
+    attempt = Attempt(number=len(job.attempts) + 1, grants=grants, created_at=cluster.now, passed=passed)
     job.attempts.append(attempt)
     job.restarting, job.reason = False, f"preparing {count(len(grants), 'node')}"
     cluster.save(job)

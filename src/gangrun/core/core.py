@@ -102,8 +102,8 @@ class Core:
     def _carry_out(self, decision: Decision) -> None:
         cluster = self.cluster
         match decision:
-            case Launch(job, grants):
-                attempts.launch(cluster, job, grants)
+            case Launch(job, grants, passed):
+                attempts.launch(cluster, job, grants, passed)
             case StopJob(job, kind, message, for_job):
                 attempts.request_stop(cluster, self.scheduler, job, kind, message, for_job=for_job)
             case BuildAhead(job, names):

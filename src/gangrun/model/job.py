@@ -113,6 +113,8 @@ class Attempt(Struct, kw_only=True):
     grants: list[Grant]
     """By node rank."""
     created_at: float
+    passed: list[str] = []
+    """Waiting jobs that it started ahead of. If there are any, it is a loan, which they can recall."""
     phase: Phase = Phase.PREPARING
     started_at: float | None = None
     ended_at: float | None = None

@@ -7,13 +7,41 @@ from msgspec import Meta, Struct, field
 from gangrun.model.spec import Name
 
 Span = Annotated[float, Meta(gt=0, le=1e9)]
+Discipline = Literal["default", "fifo", "greedy", "easy"]
+
+
+class Quota(Struct, frozen=True, kw_only=True):
+    """What may be held at once."""
+
+    gpus: Annotated[int, Meta(ge=0, le=10**9)] | None = None
+    cpus: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    borrow: bool = True
+    """Preemptible jobs may go beyond it while others leave their share idle."""
 
 
 class QueuePolicy(Struct, frozen=True, kw_only=True):
-    max_nodes: Annotated[int, Meta(ge=1)] | None = None
+    max_nodes: Annotated[int, Meta(ge=1, le=100_000)] | None = None
     max_time_s: Span | None = None
+    default_time_s: Span | None = None
     preemptible: Literal["optional", "default", "always"] = "optional"
+    min_run_s: Annotated[float, Meta(ge=0, le=1e9)] = 600
+    """How long each attempt of a job that has been evicted before is safe from eviction."""
     window: str | None = None
+    prefer: tuple[str, ...] = ("rack", "zone")
+    """Labels, narrowest first, that a gang is kept within where it can be."""
+    quota: Quota | None = None
+
+
+class UserPolicy(Struct, frozen=True, kw_only=True):
+    share: Annotated[float, Meta(gt=0, le=1e6)] = 1
+    quota: Quota | None = None
+    """Over all queues. None: the policy's `user_quota`."""
+
+
+class FairShare(Struct, frozen=True, kw_only=True):
+    half_life_s: Span = 7 * 86400
+    max_delay_s: Annotated[float, Meta(ge=0, le=1e9)] = 6 * 3600
+    """The longest that past use can put off a user's turn. Zero turns fair share off."""
 
 
 class Timeouts(Struct, frozen=True, kw_only=True):
@@ -25,5 +53,17 @@ class Timeouts(Struct, frozen=True, kw_only=True):
 
 
 class Policy(Struct, frozen=True, kw_only=True):
+    scheduling: Discipline = "default"
+    """Other than the default, a textbook discipline, with no loans, preemption or fair share."""
     queues: dict[Name, QueuePolicy] = {}
+    users: dict[str, UserPolicy] = {}
+    user_quota: Quota | None = None
+    """For each user who has none of their own."""
+    fair_share: FairShare = field(default_factory=FairShare)
     timeouts: Timeouts = field(default_factory=Timeouts)
+
+    def queue(self, name: str) -> QueuePolicy:
+        return self.queues.get(name, _PLAIN_QUEUE)
+
+
+_PLAIN_QUEUE = QueuePolicy()

@@ -10,6 +10,8 @@ class Launch(Struct, frozen=True):
     job: Job
     grants: list[Grant]
     """By node rank: on distinct ready nodes, within what each has free."""
+    passed: list[str] = []
+    """For `Attempt.passed`."""
 
 
 class StopJob(Struct, frozen=True):

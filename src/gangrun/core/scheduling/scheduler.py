@@ -1,14 +1,18 @@
-"""Priority, then age."""
+"""Reserve and lend: the scheduler as the rest of the core sees it."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 
-import msgspec
-
-from gangrun.core.cluster import Cluster, LiveNode
-from gangrun.core.scheduling.decisions import Decision, Launch
+from gangrun.core.cluster import Cluster
+from gangrun.core.scheduling import admission, explanations
+from gangrun.core.scheduling.asks import Ask, Shape
+from gangrun.core.scheduling.board import Board
+from gangrun.core.scheduling.decisions import Decision, StopJob
+from gangrun.core.scheduling.passes import Outcome, Pass
+from gangrun.core.scheduling.shortfall import is_able, needs, shortfall
 from gangrun.model.api import Explanation
-from gangrun.model.job import Job, Usage
-from gangrun.model.node import Grant
+from gangrun.model.job import Job, StopKind, Usage
 from gangrun.model.policy import Policy
 from gangrun.model.spec import JobSpec
 
@@ -18,57 +22,102 @@ class Scheduler:
 
     def __init__(self, cluster: Cluster, usage: list[Usage]) -> None:
         self._cluster = cluster
-        self._waiting: dict[str, Job] = {}
+        self._board = Board(cluster, usage)
+        self._outcome = Outcome()
+        self._joined: dict[str, list[str]] = {}
+        self._queue_sizes: Counter[str] = Counter()
+        # In the order in which they started, which decides who is within a quota and who borrows.
+        running = [job for job in cluster.jobs.values() if job.active]
+        for job in sorted(running, key=lambda job: (bool(job.spec.preemptible), job.attempts[-1].created_at)):
+            self._board.job_changed(job)
 
     def admit(self, spec: JobSpec, user: str) -> tuple[JobSpec, list[str]]:
         """The spec with its queue's policy applied, and warnings. Raises InvalidError to refuse it."""
-        return msgspec.structs.replace(spec, preemptible=bool(spec.preemptible)), []
+        admission.check_queue(spec.queue, self.queue_names())
+        spec, warnings = admission.apply_policy(self._cluster, spec, user)
+        board = self._board
+        board.catch_up()
+        ask = Ask.of_spec(spec, user)
+        if not board.could_hold(ask, frozenset()):
+            warnings.append(f"The job waits for {needs(spec)}: {shortfall(self._cluster, spec)}.")
+        sizes = board.inventory.pool(ask.shape).sizes
+        if spec.gpus == 0 and sizes and all(size.installed_gpus for size in sizes):
+            warnings.append(f"Queue {spec.queue} has GPUs, but this job gets none: add --gpus N to use them.")
+        return spec, warnings
 
     def check_policy(self, policy: Policy) -> None:
         """Raises InvalidError to refuse it."""
+        admission.check_policy(policy)
 
     def policy_changed(self) -> None:
-        pass
+        self._board.policy_changed()
+        for reservation in self._outcome.reservations.values():
+            self._board.inventory.changed.update(dict.fromkeys(reservation.scores))
 
     def job_changed(self, job: Job) -> None:
-        if job.schedulable:
-            self._waiting[job.id] = job
-        else:
-            self._waiting.pop(job.id, None)
+        self._board.job_changed(job)
 
     def node_changed(self, name: str) -> None:
         """Its status, facts or grants changed, or it is gone."""
+        self._board.inventory.stale[name] = None
+        self._board.dirty = True
+        node = self._cluster.nodes.get(name)
+        queues = node.record.facts.queues if node else None
+        if self._joined.get(name) is not queues:
+            if name in self._joined:
+                self._queue_sizes.subtract(self._joined.pop(name))
+            if queues is not None:
+                self._joined[name] = queues
+                self._queue_sizes.update(queues)
 
     def decide(self) -> Iterator[Decision]:
         """Called after every event. Each decision is carried out, and its changes told, before the next."""
-        for job in sorted(self._waiting.values(), key=lambda j: (not j.restarting, -j.spec.priority, j.serial)):
-            grants = [grant for node in self._cluster.nodes.values() if (grant := _grant(job, node))]
-            if len(grants) >= job.spec.min_nodes:
-                yield Launch(job, grants[: job.spec.max_nodes])
+        board = self._board
+        if self._cluster.now >= self._outcome.wake_at:
+            board.dirty = True
+        if board.windows or board.windowed:
+            yield from self._mind_windows()
+        while board.dirty:
+            board.dirty = False
+            current = Pass(board, self._outcome)
+            yield from current.run()
+            self._outcome = current.outcome
 
     def wake_at(self) -> float | None:
         """When time alone could change a decision."""
-        return None
+        at = min((self._outcome.wake_at, *(until for _, until in self._board.windows.values())))
+        return None if at == math.inf else at
 
     def has_room_without(self, job: Job, nodes: list[str]) -> bool:
         """Whether the ready nodes other than these could hold the job, were they idle."""
-        others = [node for node in self._cluster.nodes.values() if node.ready and node.name not in nodes]
-        return len(others) >= job.spec.min_nodes
+        spec, shape, without = job.spec, Shape.of(job.spec), set(nodes)
+        groups: Counter[str | None] = Counter()
+        for name, node in self._cluster.nodes.items():
+            if name not in without and node.ready and is_able(node, shape):
+                group = node.record.facts.labels.get(spec.within) if spec.within else ""
+                groups[group] += 1
+                if group is not None and groups[group] >= spec.min_nodes:
+                    return True
+        return False
 
     def explain(self, job: Job, *, brief: bool = False) -> Explanation:
         """For a schedulable job. With `brief`, only `reason`, cheaply enough for a long listing."""
-        return Explanation(reason="waiting for nodes")
+        self._board.catch_up()
+        return explanations.explain(self._board, self._outcome, job, brief)
 
     def queue_names(self) -> list[str]:
-        joined = {queue for node in self._cluster.nodes.values() for queue in node.record.facts.queues}
-        return sorted({"default", *joined, *self._cluster.policy.queues})
+        return sorted({"default", *+self._queue_sizes, *self._cluster.policy.queues})
 
-
-def _grant(job: Job, node: LiveNode) -> Grant | None:
-    spec = job.spec
-    gpus = len(node.record.facts.gpus) if spec.gpus == "all" else spec.gpus
-    procs = spec.procs or gpus or 1
-    fits = len(node.free_gpus) >= gpus and node.free_millicpus >= 1000 * procs
-    if node.ready and fits and spec.queue in node.record.facts.queues:
-        return Grant(node.name, procs, 1000 * procs, 0, node.free_gpus[:gpus])
-    return None
+    def _mind_windows(self) -> Iterator[Decision]:
+        board = self._board
+        for text in [text for text, (_, until) in board.windows.items() if until <= self._cluster.now]:
+            del board.windows[text]
+            board.waitlist.unpark(("window", text))
+            board.dirty = True
+        for text, tenants in list(board.windowed.items()):
+            if tenants and board.window(text)[0]:
+                continue
+            del board.windowed[text]
+            for tenant in list(tenants.values()):
+                if tenant.settled:
+                    yield StopJob(tenant.job, StopKind.WINDOW_CLOSED, f"its window, {text}, has closed")

@@ -1,0 +1,122 @@
+"""What a queue accepts, and on which terms."""
+
+from difflib import get_close_matches
+
+from msgspec.structs import replace
+
+from gangrun.core.cluster import Cluster
+from gangrun.core.scheduling import quotas
+from gangrun.core.scheduling.asks import Shape
+from gangrun.model.errors import InvalidError
+from gangrun.model.policy import Policy, QueuePolicy
+from gangrun.model.spec import JobSpec
+from gangrun.model.units import count, format_duration
+from gangrun.model.window import parse_window
+
+
+def check_policy(policy: Policy) -> None:
+    for name, queue in policy.queues.items():
+        if queue.window is not None:
+            parse_window(queue.window)
+        if queue.max_time_s and queue.default_time_s and queue.default_time_s > queue.max_time_s:
+            raise InvalidError(f"The default time of queue {name} is above its maximum: lower default_time.")
+
+
+def check_queue(queue: str, known: list[str]) -> None:
+    if queue not in known:
+        close = get_close_matches(queue, known, n=1)
+        way_out = f"did you mean {close[0]!r}?" if close else f"choose one of {', '.join(known[:10])}."
+        raise InvalidError(f"There is no queue {queue!r}: {way_out}")
+
+
+def apply_policy(cluster: Cluster, spec: JobSpec, user: str) -> tuple[JobSpec, list[str]]:
+    queue = cluster.policy.queue(spec.queue)
+    warnings: list[str] = []
+    _check_shape(spec, warnings)
+    if spec.window is not None:
+        parse_window(spec.window)
+    spec = replace(
+        spec,
+        max_nodes=_max_nodes(spec, queue, warnings),
+        time_s=_time_limit(spec, queue, warnings),
+        preemptible=_preemptible(spec, queue, warnings),
+    )
+    _check_quotas(cluster.policy, spec, user, warnings)
+    if (spec.window or queue.window) and not spec.preemptible:
+        warnings.append(
+            "The window only says when the job may start: add --preemptible to have it stop when that closes."
+        )
+    return spec, warnings
+
+
+def _check_shape(spec: JobSpec, warnings: list[str]) -> None:
+    if spec.min_nodes > spec.max_nodes:
+        raise InvalidError(
+            f"A job cannot have at least {spec.min_nodes} nodes and at most {spec.max_nodes}: use -N MIN:MAX."
+        )
+    procs, gpus = spec.procs, spec.gpus
+    if procs and gpus and gpus != "all":
+        if procs % gpus and gpus % procs:
+            raise InvalidError(
+                f"{procs} processes cannot share {gpus} GPUs evenly: --procs and --gpus both count for one "
+                "node, so make one a multiple of the other, or leave --procs out."
+            )
+        if procs > gpus:
+            warnings.append(
+                f"Each node runs {procs} processes on {count(gpus, 'GPU')}, so LOCAL_RANK is no GPU index."
+            )
+
+
+def _max_nodes(spec: JobSpec, queue: QueuePolicy, warnings: list[str]) -> int:
+    if queue.max_nodes is None or spec.max_nodes <= queue.max_nodes:
+        return spec.max_nodes
+    limit = f"Queue {spec.queue} allows a job at most {count(queue.max_nodes, 'node')}"
+    if spec.min_nodes > queue.max_nodes:
+        raise InvalidError(f"{limit}, not {spec.min_nodes}: ask for fewer, or use another queue.")
+    warnings.append(f"{limit}, so this one grows no further.")
+    return queue.max_nodes
+
+
+def _time_limit(spec: JobSpec, queue: QueuePolicy, warnings: list[str]) -> float | None:
+    if spec.time_s is None:
+        limit = queue.default_time_s or queue.max_time_s
+        if limit:
+            warnings.append(f"Queue {spec.queue} gives the job a time limit of {format_duration(limit)}.")
+        return limit
+    if queue.max_time_s and spec.time_s > queue.max_time_s:
+        raise InvalidError(
+            f"Queue {spec.queue} allows a job at most {format_duration(queue.max_time_s)}, not "
+            f"{format_duration(spec.time_s)}: lower --time, and `gang resume` the job when it runs out."
+        )
+    return spec.time_s
+
+
+def _preemptible(spec: JobSpec, queue: QueuePolicy, warnings: list[str]) -> bool:
+    if spec.preemptible or queue.preemptible == "optional":
+        return bool(spec.preemptible)
+    if spec.preemptible is False:
+        if queue.preemptible == "always":
+            raise InvalidError(
+                f"Every job in queue {spec.queue} is preemptible: allow that, or use another queue."
+            )
+        return False
+    rule = "are preemptible" if queue.preemptible == "always" else "are preemptible by default"
+    warnings.append(f"Jobs in queue {spec.queue} {rule}: this one may be stopped, and started again later.")
+    return True
+
+
+def _check_quotas(policy: Policy, spec: JobSpec, user: str, warnings: list[str]) -> None:
+    shape = Shape.of(spec)
+    millicpus = shape.millicpus or (0 if shape.gpus else 1000 * (shape.procs or 1))
+    least = (shape.least_gpus * spec.min_nodes, millicpus * spec.min_nodes, 0)
+    for owner, quota in quotas.quotas_of(policy, spec.queue, user):
+        if quotas.allows(quota, least):
+            continue
+        problem = (
+            f"The job needs {quotas.describe(quota, least)}, and the quota of {owner} is "
+            f"{quotas.describe(quota)}"
+        )
+        if not (quota.borrow and spec.preemptible):
+            borrow = ", or add --preemptible to borrow idle quota" if quota.borrow else ""
+            raise InvalidError(f"{problem}: ask for less{borrow}.")
+        warnings.append(f"{problem}, so it runs only on what others leave idle.")

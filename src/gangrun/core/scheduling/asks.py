@@ -1,0 +1,121 @@
+"""What a job asks for, in a form that jobs which ask the same can share."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from gangrun.model.job import Job
+from gangrun.model.spec import JobSpec
+
+Amount = tuple[int, int, int]
+"""GPUs, millicpus and bytes of memory. Plain tuples, because the scheduler's inner loops are made of them."""
+NOTHING: Amount = (0, 0, 0)
+
+
+def plus(a: Amount, b: Amount) -> Amount:
+    return a[0] + b[0], a[1] + b[1], a[2] + b[2]
+
+
+def minus(a: Amount, b: Amount) -> Amount:
+    return a[0] - b[0], a[1] - b[1], a[2] - b[2]
+
+
+def fits(need: Amount, room: Amount) -> bool:
+    """A shortage of something that is not needed is no obstacle."""
+    return (
+        (need[0] <= room[0] or not need[0])
+        and (need[1] <= room[1] or not need[1])
+        and (need[2] <= room[2] or not need[2])
+    )
+
+
+class Size(NamedTuple):
+    gpus: int
+    """Those that no foreign process holds."""
+    millicpus: int
+    mem_bytes: int
+    installed_gpus: int
+
+
+class Shape(Struct, frozen=True, cache_hash=True):
+    """What is asked of each node."""
+
+    queue: str
+    require: tuple[tuple[str, str], ...]
+    gpus: int | Literal["all"]
+    procs: int | None
+    millicpus: int | None
+    mem_bytes: int | None
+
+    @classmethod
+    def of(cls, spec: JobSpec) -> "Shape":
+        millicpus = None if spec.cpus is None else max(1, round(spec.cpus * 1000))
+        require = tuple(sorted(spec.require.items()))
+        return cls(spec.queue, require, spec.gpus, spec.procs, millicpus, spec.mem_bytes)
+
+    @property
+    def least_gpus(self) -> int:
+        return 1 if self.gpus == "all" else self.gpus
+
+    def need(self, size: Size) -> Amount:
+        """What it takes on a node of that size, which may be more than the node has."""
+        usable, millicpus, mem_bytes, installed = size
+        gpus = (usable or 1) if self.gpus == "all" else self.gpus
+        if not gpus:
+            return 0, self.millicpus or 1000 * (self.procs or 1), self.mem_bytes or 0
+        installed = max(installed, gpus)
+        return (
+            gpus,
+            self.millicpus or millicpus * gpus // installed,
+            mem_bytes * gpus // installed if self.mem_bytes is None else self.mem_bytes,
+        )
+
+
+class Ask(Struct, frozen=True, cache_hash=True):
+    """All that the scheduler minds about a job, but for its age and its time limit."""
+
+    shape: Shape
+    min_nodes: int
+    max_nodes: int
+    within: str | None
+    avoid: frozenset[str]
+    user: str
+    priority: int
+    preemptible: bool
+    evicted_before: bool
+    window: str | None
+    array: tuple[str, int] | None
+    """The array and its limit, if it has one."""
+
+    @classmethod
+    def of(cls, job: Job) -> "Ask":
+        array = (job.array.array, job.array.limit) if job.array and job.array.limit else None
+        return cls.of_spec(job.spec, job.user, frozenset(job.avoid), job.evictions > 0, array)
+
+    @classmethod
+    def of_spec(
+        cls,
+        spec: JobSpec,
+        user: str,
+        avoid: frozenset[str] = frozenset(),
+        evicted_before: bool = False,
+        array: tuple[str, int] | None = None,
+    ) -> "Ask":
+        return cls(
+            Shape.of(spec),
+            spec.min_nodes,
+            spec.max_nodes,
+            spec.within,
+            avoid,
+            user,
+            spec.priority,
+            bool(spec.preemptible),
+            evicted_before,
+            spec.window,
+            array,
+        )
+
+
+def time_left(job: Job) -> float:
+    """For how long its next attempt may run."""
+    return float("inf") if job.spec.time_s is None else max(0.0, job.spec.time_s - job.used_s)

@@ -1,0 +1,248 @@
+"""Everything that the scheduler knows. All of it can be worked out again from the stored records."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gangrun.core.cluster import Cluster
+from gangrun.core.scheduling.asks import NOTHING, Amount, Ask, fits, minus, plus
+from gangrun.core.scheduling.fair_share import FairShares
+from gangrun.core.scheduling.inventory import Inventory, Machine
+from gangrun.core.scheduling.quotas import Ledger
+from gangrun.core.scheduling.tenants import Tenant
+from gangrun.core.scheduling.waitlist import Age, Waitlist
+from gangrun.model.job import Job, StopKind, Usage
+from gangrun.model.window import parse_window
+
+_Key = TypeVar("_Key")
+Spot = tuple[Machine, Amount]
+"""A machine, and what a job would take of it."""
+Rank = tuple[int, float, Age]
+"""Sorts waiting jobs: priority, fair share, age."""
+
+
+def total(spots: list[Spot]) -> Amount:
+    amount = NOTHING
+    for _, need in spots:
+        amount = plus(amount, need)
+    return amount
+
+
+@dataclass(slots=True)
+class Claim:
+    """Room that is being cleared for a job, or kept for it while it stops to grow."""
+
+    job: Job
+    ask: Ask
+    spots: list[Spot]
+    passed: list[str]
+    borrowing: bool = False
+    growing: bool = False
+
+    @property
+    def priority(self) -> float:
+        return -math.inf if self.borrowing else self.ask.priority
+
+
+class Board:
+    def __init__(self, cluster: Cluster, usage: list[Usage]) -> None:
+        self.cluster = cluster
+        self.tenants: dict[str, Tenant] = {}
+        self.inventory = Inventory(cluster, self.tenants)
+        self.waitlist = Waitlist()
+        self.shares = FairShares(cluster, usage)
+        self.ledger = Ledger(cluster)
+        self.borrower: str | None = None
+        """The job that is being launched beyond its quota."""
+        self.claims: dict[str, Claim] = {}
+        self.returning: dict[str, Job] = {}
+        """Waiting jobs that have first call on the nodes that they just left."""
+        self.growable: dict[str, Tenant] = {}
+        self.leaving: dict[str, Tenant] = {}
+        self.loans = 0
+        self.soft_priorities: Counter[int] = Counter()
+        """Of the preemptible tenants."""
+        self.array_slots: Counter[str] = Counter()
+        self.windowed: dict[str, dict[str, Tenant]] = {}
+        """By window: the preemptible tenants that must stop when it closes."""
+        self.windows: dict[str, tuple[bool, float]] = {}
+        """Those in use: whether each is open, and until when."""
+        self.dirty = True
+        """Something has changed that could change a decision."""
+
+    def catch_up(self) -> None:
+        for tenant in self.ledger.changed:
+            self._touch(tenant)
+        self.ledger.changed.clear()
+        if self.inventory.stale:
+            for queue in self.inventory.catch_up():
+                self.waitlist.unpark(("nodes", queue))
+
+    def job_changed(self, job: Job) -> None:
+        attempt, tenant = job.active, self.tenants.get(job.id)
+        if tenant and (tenant.attempt is not attempt or not _same_terms(tenant.ask, job)):
+            self._check_out(tenant)
+            tenant = None
+        claim = self.claims.get(job.id)
+        if claim and not (job.schedulable and claim.ask == Ask.of(job)) and not (claim.growing and tenant):
+            self.drop_claim(claim)
+        if job.schedulable:
+            if job.id not in self.claims and self.waitlist.put(job):
+                self.dirty = True
+            if _has_first_call(job) and job.id not in self.returning:
+                self.returning[job.id] = job
+                self.dirty = True
+            return
+        self.dirty |= self.waitlist.remove(job.id)
+        self.returning.pop(job.id, None)
+        if attempt is None:
+            return
+        if tenant is None:
+            tenant = Tenant(job, attempt)
+            self._check_in(tenant, borrowing=job.id == self.borrower)
+        if tenant.refresh():
+            self._touch(tenant)
+            _file(self.growable, tenant, tenant.can_grow)
+            _file(self.leaving, tenant, tenant.leaving)
+
+    def policy_changed(self) -> None:
+        for claim in list(self.claims.values()):
+            self.drop_claim(claim)
+        self.ledger = Ledger(self.cluster, self.tenants.values())
+        self.windowed.clear()
+        for tenant in self.tenants.values():
+            self._watch_windows(tenant)
+        self.waitlist.unpark_all()
+        self.dirty = True
+
+    def rank(self, ask: Ask, age: Age) -> Rank:
+        served_at, delay = self.shares.turn(ask.user)
+        return -ask.priority, max(age[0], served_at) + delay, age
+
+    def windows_of(self, ask: Ask) -> list[str]:
+        return [text for text in (ask.window, self.cluster.policy.queue(ask.shape.queue).window) if text]
+
+    def window(self, text: str) -> tuple[bool, float]:
+        if text not in self.windows:
+            self.windows[text] = parse_window(text).state(self.cluster.now)
+        return self.windows[text]
+
+    def gate(self, ask: Ask) -> tuple[str, Hashable] | None:
+        """What keeps such a job out of the running altogether, whatever is free."""
+        for text in self.windows_of(ask):
+            if not self.window(text)[0]:
+                return "window", text
+        if ask.array and self.array_slots[ask.array[0]] >= ask.array[1]:
+            return "array", ask.array[0]
+        return None if self.could_hold(ask, frozenset()) else ("nodes", ask.shape.queue)
+
+    def could_hold(self, ask: Ask, without: frozenset[str]) -> bool:
+        """Whether today's machines would be enough, were they idle."""
+        pool = self.inventory.pool(ask.shape)
+        enough = ask.min_nodes + len(without)
+        able = pool.count_able(ask.shape, enough)
+        if able < ask.min_nodes or (able >= enough and ask.within is None):
+            return able >= ask.min_nodes
+        groups: Counter[str | None] = Counter()
+        for name, machine in pool.machines.items():
+            group = machine.labels.get(ask.within) if ask.within else ""
+            if name not in without and fits(ask.shape.need(machine.size), machine.size[:3]):
+                groups[group] += 1
+                if group is not None and groups[group] >= ask.min_nodes:
+                    return True
+        return False
+
+    def add_claim(self, claim: Claim) -> None:
+        job_id = claim.job.id
+        self.claims[job_id] = claim
+        self.waitlist.remove(job_id)
+        for machine, need in claim.spots:
+            machine.claims[job_id] = (claim.priority, need)
+            self.inventory.changed[machine.name] = None
+        if not claim.borrowing:
+            self.ledger.earmark(claim.ask, total(claim.spots))
+        if claim.ask.array and not claim.growing:
+            self.array_slots[claim.ask.array[0]] += 1
+
+    def drop_claim(self, claim: Claim) -> None:
+        job = claim.job
+        del self.claims[job.id]
+        for machine, _ in claim.spots:
+            del machine.claims[job.id]
+            self.inventory.changed[machine.name] = None
+        if not claim.borrowing:
+            self.ledger.earmark(claim.ask, minus(NOTHING, total(claim.spots)))
+        if not claim.growing:
+            self._free_slot(claim.ask)
+        if job.schedulable:
+            self.waitlist.put(job)
+        self.dirty = True
+
+    def _check_in(self, tenant: Tenant, *, borrowing: bool) -> None:
+        ask = tenant.ask
+        self.tenants[tenant.job.id] = tenant
+        self.shares.hold(ask.user, tenant.weight, tenant.attempt.created_at)
+        self.ledger.add(tenant, borrowing=borrowing)
+        if ask.array:
+            self.array_slots[ask.array[0]] += 1
+        if ask.preemptible:
+            self.soft_priorities[ask.priority] += 1
+            self.loans += bool(tenant.attempt.passed)
+        self._watch_windows(tenant)
+
+    def _check_out(self, tenant: Tenant) -> None:
+        ask, job_id = tenant.ask, tenant.job.id
+        del self.tenants[job_id]
+        self.growable.pop(job_id, None)
+        self.leaving.pop(job_id, None)
+        self.shares.release(ask.user, tenant.weight)
+        self.ledger.remove(tenant)
+        self._free_slot(ask)
+        if ask.preemptible:
+            _count_down(self.soft_priorities, ask.priority)
+            self.loans -= bool(tenant.attempt.passed)
+            for text in self.windows_of(ask):
+                self.windowed.get(text, {}).pop(job_id, None)
+        self._touch(tenant)
+
+    def _watch_windows(self, tenant: Tenant) -> None:
+        if tenant.ask.preemptible:
+            for text in self.windows_of(tenant.ask):
+                self.windowed.setdefault(text, {})[tenant.job.id] = tenant
+
+    def _free_slot(self, ask: Ask) -> None:
+        if ask.array:
+            _count_down(self.array_slots, ask.array[0])
+            self.waitlist.unpark(("array", ask.array[0]))
+
+    def _touch(self, tenant: Tenant) -> None:
+        for grant in tenant.attempt.grants:
+            self.inventory.stale[grant.node] = None
+        self.dirty = True
+
+
+def _has_first_call(job: Job) -> bool:
+    if not job.attempts:
+        return False
+    stop = job.attempts[-1].stop
+    return job.restarting or (job.spec.elastic and stop is not None and stop.kind is StopKind.PREEMPTED)
+
+
+def _same_terms(ask: Ask, job: Job) -> bool:
+    spec = job.spec
+    return (ask.priority, ask.preemptible, ask.window) == (spec.priority, bool(spec.preemptible), spec.window)
+
+
+def _file(index: dict[str, Tenant], tenant: Tenant, belongs: bool) -> None:
+    if belongs:
+        index[tenant.job.id] = tenant
+    else:
+        index.pop(tenant.job.id, None)
+
+
+def _count_down(counter: Counter[_Key], key: _Key) -> None:
+    counter[key] -= 1
+    if not counter[key]:
+        del counter[key]

@@ -1,0 +1,179 @@
+"""Why a job waits: from what the last pass decided, by the rules that it decided with."""
+
+import heapq
+import math
+from itertools import islice
+
+from msgspec.structs import replace
+
+from gangrun.core.scheduling import eviction, placement, quotas
+from gangrun.core.scheduling.asks import Ask
+from gangrun.core.scheduling.bids import Bid, Reservation
+from gangrun.core.scheduling.board import Board, Claim
+from gangrun.core.scheduling.passes import Outcome, least_demand
+from gangrun.core.scheduling.shortfall import needs, shortfall
+from gangrun.core.scheduling.waitlist import age_of
+from gangrun.model.api import Explanation
+from gangrun.model.job import Job
+from gangrun.model.units import count, format_duration
+from gangrun.model.window import parse_window
+
+_LISTED = 10
+
+
+def explain(board: Board, outcome: Outcome, job: Job, brief: bool) -> Explanation:
+    if claim := board.claims.get(job.id):
+        return _clearing(board, claim)
+    line = board.waitlist.line_of(job.id)
+    ask = line.ask if line else Ask.of(job)
+    match board.gate(ask):
+        case ("window", str(text)):
+            opens = board.window(text)[1]
+            reason = f"waiting for its window, {text}, which opens {parse_window(text).describe(opens)}"
+            return Explanation(reason=reason, expected_start=opens)
+        case ("array", array) if ask.array:
+            return Explanation(reason=f"array {array} already runs its limit of {count(ask.array[1], 'job')}")
+        case ("nodes", _):
+            lack = "the queue has too few" if brief else shortfall(board.cluster, job.spec)
+            details = ["It holds nothing up, and starts when such nodes join."]
+            return Explanation(reason=f"waiting for {needs(job.spec)}: {lack}", details=details)
+    own = outcome.reservations.get(job.id)
+    bid = Bid(board, job, ask, {} if brief else _reserved_ahead(outcome, job))
+    reason = _quota_reason(bid, outcome) or _room_reason(bid, outcome, own)
+    if brief:
+        return Explanation(reason=reason)
+    ahead = _ahead(board, job, ask)
+    details = [*_room_details(bid), *(_reservation_details(bid, own) if own else [])]
+    if ahead and not own:
+        details.append("Waiting jobs go by priority, then fair share, then age.")
+    details += _ways_out(bid, outcome)
+    expected = max(own.due, bid.now) if own and own.due < math.inf else None
+    reserved = list(own.spots) if own else []
+    return Explanation(
+        reason=reason, details=details, ahead=ahead, reserved=reserved, expected_start=expected
+    )
+
+
+def _clearing(board: Board, claim: Claim) -> Explanation:
+    leaving = dict.fromkeys(t for machine, _ in claim.spots for t, _ in machine.tenants if t.leaving)
+    deadlines = [tenant.ends_at for tenant in leaving if tenant.ends_at < math.inf]
+    names = [tenant.job.id for tenant in leaving]
+    return Explanation(
+        reason=f"waiting for {_jobs(names)} to stop and make way"
+        if names
+        else "waiting for its nodes to answer",
+        reserved=[machine.name for machine, _ in claim.spots],
+        expected_start=max([board.cluster.now, *deadlines]),
+    )
+
+
+def _quota_reason(bid: Bid, outcome: Outcome) -> str | None:
+    ledger = bid.board.ledger
+    for account in ledger.accounts(bid.ask):
+        quota, holder = account.quota, outcome.quota_holders.get(account)
+        if account in ledger.exceeded(bid.ask, least_demand(bid)):
+            held = quotas.describe(quota, account.owned)
+            return f"{account.owner} has a quota of {quotas.describe(quota)}, and holds {held}"
+        if holder and _rank(bid.board, holder) < _rank(bid.board, bid.job):
+            return f"job {holder.id} is ahead of it for the quota of {account.owner}"
+    return None
+
+
+def _room_reason(bid: Bid, outcome: Outcome, own: Reservation | None) -> str:
+    wanted = f"waiting for {needs(bid.job.spec)}"
+    if own:
+        return f"{wanted}: it is next, and has them reserved"
+    for held in outcome.reservations.values():
+        if next(iter(held.spots)) in bid.pool.machines and _rank(bid.board, held.job) < _rank(
+            bid.board, bid.job
+        ):
+            return f"{wanted}, behind job {held.job.id}"
+    return wanted
+
+
+def _room_details(bid: Bid) -> list[str]:
+    free = list(placement.free_spots(bid, passing=None))
+    barred = [held for machine, need in free if (held := bid.barred_by(machine, need, machine.free))]
+    text = f"Nodes with room for it now: {len(free)}, of the {bid.ask.min_nodes} that it needs."
+    if barred:
+        holders = _jobs(list(dict.fromkeys(held.job.id for held in barred)))
+        text += f" {len(barred)} of them {'is' if len(barred) == 1 else 'are'} reserved for {holders}."
+    details = [text]
+    machines = bid.pool.machines.values()
+    if absent := [machine.name for machine in machines if not machine.ready]:
+        details.append(f"Not ready at the moment: {_some(absent)}.")
+    if busy := [machine.name for machine in machines if machine.size.gpus < machine.size.installed_gpus]:
+        details.append(f"Processes outside gangrun hold GPUs on {_some(busy)}.")
+    if bid.shunned:
+        details.append(f"It keeps off {_some(sorted(bid.shunned))}, where it failed before.")
+    return details
+
+
+def _reservation_details(bid: Bid, own: Reservation) -> list[str]:
+    tenants = dict.fromkeys(tenant for machine, _ in own.spots.values() for tenant, _ in machine.tenants)
+    firm = [tenant for tenant in tenants if not tenant.leaving and not bid.may_evict(tenant)]
+    soft = [tenant for tenant in tenants if not tenant.leaving and bid.may_evict(tenant)]
+    details = []
+    if firm:
+        details.append(f"Its reserved nodes are in use by {_jobs([tenant.job.id for tenant in firm])}.")
+    if soft:
+        details.append(
+            f"It will preempt {_jobs([t.job.id for t in soft])} as needed, once that lets it start."
+        )
+    if (safe_s := max(map(bid.safe_until, soft), default=-math.inf) - bid.now) > 0:
+        details.append(f"A job that was evicted before is safe for another {format_duration(safe_s)}.")
+    if own.due == math.inf:
+        details.append("When it starts cannot be known, because a job in its way has no time limit.")
+    return details
+
+
+def _ways_out(bid: Bid, outcome: Outcome) -> list[str]:
+    board, ask, ways = bid.board, bid.ask, []
+    over_quota = _quota_reason(bid, outcome) is not None
+    if not ask.preemptible and bid.lending:
+        lent = Bid(board, bid.job, replace(ask, preemptible=True), bid.reserved)
+        if over_quota:
+            lent.beyond_quota()
+        may_borrow = not over_quota or all(account.quota.borrow for account in board.ledger.accounts(ask))
+        if may_borrow and placement.place(lent, passing=True):
+            ways.append("With --preemptible it would start now, and give way when the room is needed.")
+        elif may_borrow and eviction.plan(lent).spots:
+            ways.append("With --preemptible it would take the place of a later job.")
+    if not over_quota and (spots := placement.place(bid, passing=None)):
+        limits = [held.backfill_until for machine, _ in spots if (held := bid.reserved.get(machine.name))]
+        if (gap_s := min(limits, default=-math.inf) - bid.now) >= 1:
+            ways.append(f"With a --time under {format_duration(gap_s)} it would start now.")
+    return ways
+
+
+def _reserved_ahead(outcome: Outcome, job: Job) -> dict[str, Reservation]:
+    reserved: dict[str, Reservation] = {}
+    for held in outcome.reservations.values():
+        if held.job is job:
+            break
+        reserved.update(dict.fromkeys(held.spots, held))
+    return reserved
+
+
+def _ahead(board: Board, job: Job, ask: Ask) -> list[str]:
+    own = board.rank(ask, age_of(job))
+    ranks = (
+        board.rank(other, age)
+        for queue, user in board.waitlist.streams
+        if queue == ask.shape.queue
+        for other, age in board.waitlist.first_jobs(queue, user, _LISTED, _LISTED)
+    )
+    return [rank[2][-1] for rank in heapq.nsmallest(_LISTED, ranks) if rank < own]
+
+
+def _rank(board: Board, job: Job) -> tuple[object, ...]:
+    return board.rank(Ask.of(job), age_of(job))
+
+
+def _jobs(ids: list[str]) -> str:
+    return f"{'job' if len(ids) == 1 else 'jobs'} {_some(ids)}"
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(islice(names, 5)) + more

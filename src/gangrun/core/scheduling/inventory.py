@@ -1,0 +1,236 @@
+"""The nodes, indexed by what they have free."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+
+from gangrun.core.cluster import Cluster, LiveNode
+from gangrun.core.scheduling.asks import NOTHING, Amount, Shape, Size, fits, minus, plus
+from gangrun.core.scheduling.tenants import Tenant
+from gangrun.model.node import NodeFacts, NodeStatus
+
+_EXPECTED = (NodeStatus.READY, NodeStatus.SILENT, NodeStatus.CLEANING)
+_POOLS_KEPT = 64
+
+Requirements = tuple[tuple[str, str], ...]
+
+
+def queues_of(facts: NodeFacts) -> list[str]:
+    return list(dict.fromkeys(facts.queues)) or ["default"]
+
+
+def size_of(node: LiveNode) -> Size:
+    facts, busy = node.record.facts, node.health.busy_gpus
+    usable = sum(gpu.id not in busy for gpu in facts.gpus) if busy else len(facts.gpus)
+    return Size(usable, facts.millicpus, facts.mem_bytes, len(facts.gpus))
+
+
+def matches(labels: Mapping[str, str], require: Requirements) -> bool:
+    return all(key in labels and _label_matches(key, labels[key], pattern) for key, pattern in require)
+
+
+def _label_matches(key: str, value: str, pattern: str) -> bool:
+    value, pattern = value.lower(), pattern.lower()
+    if fnmatchcase(value, pattern):
+        return True
+    # `gpu=a100` is to find "NVIDIA A100-SXM4-80GB", and `gpu=a10` is not.
+    words = f" {value.replace('-', ' ').replace('_', ' ').replace(',', ' ')} "
+    return key == "gpu" and fnmatchcase(words, f"* {pattern.replace('-', ' ').replace('_', ' ')} *")
+
+
+class Machine:
+    """A node that is ready, or is expected to be so again in a moment."""
+
+    def __init__(self, live: LiveNode, size: Size) -> None:
+        self.live = live
+        self.name = live.name
+        self.facts = live.record.facts
+        self.labels = self.facts.labels
+        self.size = size
+        self.pools: list[Pool] = []
+        self.ready = False
+        self.tenants: list[tuple[Tenant, Amount]] = []
+        self.free = NOTHING
+        self.soon_free = NOTHING
+        """Once the jobs that are leaving have left."""
+        self.softest = NOTHING
+        """Were its preemptible jobs gone too."""
+        self.outlook = (0.0, 0, 0.0)
+        """Orders nodes by how soon they look like being empty."""
+        self.claims: dict[str, tuple[float, Amount]] = {}
+        """By job: its priority, and what is being cleared for it."""
+        self.shelf: tuple[int, int] | None = None
+        self.soft_shelf: int | None = None
+
+    def room_soon(self, job_id: str, priority: float) -> Amount:
+        """What will be free for a job, given the claims that it cannot override."""
+        room = self.soon_free
+        for claimant, (rank, amount) in self.claims.items():
+            if rank >= priority and claimant != job_id:
+                room = minus(room, amount)
+        return room
+
+    def take_stock(self, tenants: Mapping[str, Tenant]) -> None:
+        live = self.live
+        held = leaving = soft = NOTHING
+        ends_at, oldest, firm_gpus = 0.0, math.inf, 0
+        self.tenants = []
+        for job_id, grant in live.grants.items():
+            amount = (len(grant.gpus), grant.millicpus, grant.mem_bytes)
+            held = plus(held, amount)
+            if (tenant := tenants.get(job_id)) is None:
+                continue
+            self.tenants.append((tenant, amount))
+            if tenant.leaving:
+                leaving = plus(leaving, amount)
+                continue
+            if tenant.ask.preemptible:
+                soft = plus(soft, amount)
+            if not (tenant.ask.preemptible and tenant.attempt.passed):
+                ends_at, oldest = max(ends_at, tenant.ends_at), min(oldest, tenant.since)
+                firm_gpus += amount[0]
+        size = self.size
+        free_gpus = len(live.free_gpus) if live.health.busy_gpus else size.gpus - held[0]
+        self.free = (free_gpus, size.millicpus - held[1], size.mem_bytes - held[2])
+        self.soon_free = plus(self.free, leaving)
+        self.softest = plus(self.soon_free, soft)
+        self.outlook = (ends_at, firm_gpus, -oldest)
+
+
+class Pool:
+    """The machines of one queue that meet one set of requirements."""
+
+    def __init__(self, queue: str, require: Requirements) -> None:
+        self.queue = queue
+        self.require = require
+        self.machines: dict[str, Machine] = {}
+        self.sizes: Counter[Size] = Counter()
+        self.labels: Counter[str] = Counter()
+        self._shelves: dict[tuple[int, int], dict[str, Machine]] = {}
+        self._soft_shelves: dict[int, dict[str, Machine]] = {}
+
+    def count_able(self, shape: Shape, enough: int) -> int:
+        """How many machines could take the shape when idle, counted no further than needed."""
+        total = 0
+        for size, machines in self.sizes.items():
+            if fits(shape.need(size), size[:3]):
+                total += machines
+                if total >= enough:
+                    break
+        return total
+
+    def with_free(self, gpus: int) -> list[dict[str, Machine]]:
+        """Ready machines with that many GPUs free, fullest first."""
+        return [self._shelves[key] for key in sorted(self._shelves) if key[0] >= gpus]
+
+    def with_softest(self, gpus: int) -> list[dict[str, Machine]]:
+        """Ready machines where that many GPUs are free, or could be made so."""
+        return [self._soft_shelves[key] for key in sorted(self._soft_shelves) if key >= gpus]
+
+    def add(self, machine: Machine) -> None:
+        if self.queue in queues_of(machine.facts) and matches(machine.labels, self.require):
+            machine.pools.append(self)
+            self.machines[machine.name] = machine
+            self.sizes[machine.size] += 1
+            self.labels.update(machine.labels.keys())
+            self.shelve(machine)
+
+    def remove(self, machine: Machine) -> None:
+        self.unshelve(machine)
+        del self.machines[machine.name]
+        self.labels.subtract(machine.labels.keys())
+        self.sizes[machine.size] -= 1
+        if not self.sizes[machine.size]:
+            del self.sizes[machine.size]
+
+    def shelve(self, machine: Machine) -> None:
+        if machine.shelf is not None:
+            self._shelves.setdefault(machine.shelf, {})[machine.name] = machine
+        if machine.soft_shelf is not None:
+            self._soft_shelves.setdefault(machine.soft_shelf, {})[machine.name] = machine
+
+    def unshelve(self, machine: Machine) -> None:
+        if machine.shelf is not None:
+            del self._shelves[machine.shelf][machine.name]
+            if not self._shelves[machine.shelf]:
+                del self._shelves[machine.shelf]
+        if machine.soft_shelf is not None:
+            del self._soft_shelves[machine.soft_shelf][machine.name]
+            if not self._soft_shelves[machine.soft_shelf]:
+                del self._soft_shelves[machine.soft_shelf]
+
+
+class Inventory:
+    def __init__(self, cluster: Cluster, tenants: Mapping[str, Tenant]) -> None:
+        self._cluster = cluster
+        self._tenants = tenants
+        self.machines: dict[str, Machine] = {}
+        self.stale: dict[str, None] = {}
+        """Nodes to look at again."""
+        self.changed: dict[str, None] = {}
+        """Since the last pass began."""
+        self._pools: dict[tuple[str, Requirements], Pool] = {}
+        self._used_pools: set[Pool] = set()
+
+    def pool(self, shape: Shape) -> Pool:
+        key = (shape.queue, shape.require)
+        pool = self._pools.get(key)
+        if pool is None:
+            pool = self._pools[key] = Pool(*key)
+            for machine in self.machines.values():
+                pool.add(machine)
+        self._used_pools.add(pool)
+        return pool
+
+    def drop_unused_pools(self) -> None:
+        if len(self._pools) > _POOLS_KEPT + len(self._used_pools):
+            for key, pool in list(self._pools.items()):
+                if pool not in self._used_pools:
+                    del self._pools[key]
+                    for machine in pool.machines.values():
+                        machine.pools.remove(pool)
+        self._used_pools.clear()
+
+    def catch_up(self) -> Iterator[str]:
+        """Reads the stale nodes again, and yields the queues that gained a machine."""
+        stale, self.stale = self.stale, {}
+        for name in stale:
+            live, machine = self._cluster.nodes.get(name), self.machines.get(name)
+            if live is None or not _expected(live):
+                if machine:
+                    self._remove(machine)
+                continue
+            size = size_of(live)
+            if machine and (machine.live, machine.size, machine.facts) != (live, size, live.record.facts):
+                self._remove(machine)
+                machine = None
+            if machine is None:
+                machine = self.machines[name] = Machine(live, size)
+                for pool in self._pools.values():
+                    pool.add(machine)
+                yield from queues_of(machine.facts)
+            self._restock(machine)
+
+    def _restock(self, machine: Machine) -> None:
+        self.changed[machine.name] = None
+        machine.take_stock(self._tenants)
+        machine.ready = ready = machine.live.ready
+        shelf = (machine.free[0], machine.free[1] // 1000) if ready and any(machine.free[:2]) else None
+        soft_shelf = machine.softest[0] if ready and any(machine.softest[:2]) else None
+        for pool in machine.pools:
+            pool.unshelve(machine)
+        machine.shelf, machine.soft_shelf = shelf, soft_shelf
+        for pool in machine.pools:
+            pool.shelve(machine)
+
+    def _remove(self, machine: Machine) -> None:
+        self.changed[machine.name] = None
+        del self.machines[machine.name]
+        for pool in machine.pools:
+            pool.remove(machine)
+
+
+def _expected(node: LiveNode) -> bool:
+    barred = node.record.drained or node.record.quarantined or node.health.problem or node.health.leaving
+    return not barred and node.status in _EXPECTED

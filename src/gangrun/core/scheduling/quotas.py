@@ -1,0 +1,135 @@
+"""What users and queues hold, against their quotas."""
+
+from collections.abc import Iterable
+
+from gangrun.core.cluster import Cluster
+from gangrun.core.scheduling.asks import NOTHING, Amount, Ask, minus, plus
+from gangrun.core.scheduling.tenants import Tenant
+from gangrun.model.policy import Policy, Quota
+from gangrun.model.units import count
+
+
+def quotas_of(policy: Policy, queue: str, user: str) -> list[tuple[str, Quota]]:
+    """Those that bind a job, each with its owner's name."""
+    own = policy.users[user].quota if user in policy.users else None
+    found = [(f"user {user}", own or policy.user_quota), (f"queue {queue}", policy.queue(queue).quota)]
+    return [(owner, quota) for owner, quota in found if quota is not None]
+
+
+def allows(quota: Quota, amount: Amount) -> bool:
+    return (quota.gpus is None or amount[0] <= quota.gpus) and (
+        quota.cpus is None or amount[1] <= round(quota.cpus * 1000)
+    )
+
+
+def describe(quota: Quota, amount: Amount | None = None) -> str:
+    """The quota, or with an amount, that amount in the quota's terms."""
+    parts = []
+    if quota.gpus is not None:
+        parts.append(count(quota.gpus if amount is None else amount[0], "GPU"))
+    if quota.cpus is not None:
+        parts.append(count(quota.cpus if amount is None else amount[1] / 1000, "CPU"))
+    return " and ".join(parts)
+
+
+class Account:
+    def __init__(self, owner: str, quota: Quota) -> None:
+        self.owner = owner
+        self.quota = quota
+        self.owned = NOTHING
+        """Held or claimed within the quota."""
+        self.yielding: dict[int, dict[Tenant, None]] = {}
+        """By priority: preemptible jobs within the quota. A more urgent job can push them beyond it."""
+        self.yielding_amounts: dict[int, Amount] = {}
+
+    def has_room(self, priority: int | None, amount: Amount) -> bool:
+        owned = self.owned
+        if self.quota.borrow and priority is not None:
+            for lower, held in self.yielding_amounts.items():
+                if lower < priority:
+                    owned = minus(owned, held)
+        # What it does not use cannot put it over a quota that was lowered under the others.
+        return allows(self.quota, (amount[0] and owned[0] + amount[0], owned[1] + amount[1], 0))
+
+    def enter(self, tenant: Tenant) -> None:
+        amount, priority = _held(tenant), tenant.ask.priority
+        self.owned = plus(self.owned, amount)
+        if tenant.ask.preemptible:
+            self.yielding.setdefault(priority, {})[tenant] = None
+            self.yielding_amounts[priority] = plus(self.yielding_amounts.get(priority, NOTHING), amount)
+
+    def leave(self, tenant: Tenant) -> None:
+        amount, priority = _held(tenant), tenant.ask.priority
+        self.owned = minus(self.owned, amount)
+        if tenant.ask.preemptible:
+            del self.yielding[priority][tenant]
+            self.yielding_amounts[priority] = minus(self.yielding_amounts[priority], amount)
+            if not self.yielding[priority]:
+                del self.yielding[priority], self.yielding_amounts[priority]
+
+
+class Ledger:
+    def __init__(self, cluster: Cluster, tenants: Iterable[Tenant] = ()) -> None:
+        self._policy = cluster.policy
+        self._accounts: dict[str, Account] = {}
+        self._by_job: dict[tuple[str, str], list[Account]] = {}
+        self.borrowers: dict[Tenant, None] = {}
+        self.changed: list[Tenant] = []
+        """Those that began or ceased to borrow."""
+        for tenant in tenants:
+            self.add(tenant)
+
+    def accounts(self, ask: Ask) -> list[Account]:
+        key = (ask.shape.queue, ask.user)
+        if key not in self._by_job:
+            self._by_job[key] = [
+                self._accounts.setdefault(owner, Account(owner, quota))
+                for owner, quota in quotas_of(self._policy, *key)
+            ]
+        return self._by_job[key]
+
+    def exceeded(self, ask: Ask, amount: Amount) -> list[Account]:
+        return [account for account in self.accounts(ask) if not account.has_room(ask.priority, amount)]
+
+    def add(self, tenant: Tenant, *, borrowing: bool = False) -> None:
+        ask = tenant.ask
+        over = self.exceeded(ask, _held(tenant))
+        tenant.borrowing = ask.preemptible and (borrowing or bool(over))
+        if tenant.borrowing:
+            self.borrowers[tenant] = None
+            return
+        for account in self.accounts(ask):
+            account.enter(tenant)
+        for account in self.accounts(ask):
+            while account.yielding and not allows(account.quota, account.owned):
+                self._push_out(next(reversed(account.yielding[min(account.yielding)])))
+
+    def remove(self, tenant: Tenant) -> None:
+        if tenant.borrowing:
+            del self.borrowers[tenant]
+        else:
+            for account in self.accounts(tenant.ask):
+                account.leave(tenant)
+
+    def earmark(self, ask: Ask, amount: Amount) -> None:
+        """For a job that room is being made for. The opposite amount takes it back."""
+        for account in self.accounts(ask):
+            account.owned = plus(account.owned, amount)
+
+    def take_in(self, wanted: set[Account]) -> None:
+        """Lets borrowers into quota that has come free, unless a waiting job wants it."""
+        for tenant in list(self.borrowers):
+            accounts, amount = self.accounts(tenant.ask), _held(tenant)
+            if all(account not in wanted and account.has_room(None, amount) for account in accounts):
+                self.remove(tenant)
+                self.add(tenant)
+                self.changed.append(tenant)
+
+    def _push_out(self, tenant: Tenant) -> None:
+        self.remove(tenant)
+        self.add(tenant, borrowing=True)
+        self.changed.append(tenant)
+
+
+def _held(tenant: Tenant) -> Amount:
+    return tenant.gpus, tenant.millicpus, 0
