@@ -1,0 +1,1 @@
+"""Replays a job trace through the production core, with simulated agents."""

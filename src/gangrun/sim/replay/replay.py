@@ -1,0 +1,189 @@
+"""A trace's jobs as a workload for the simulated fleet."""
+
+import math
+import random
+from dataclasses import dataclass, field
+from functools import partial
+
+from gangrun.core import events
+from gangrun.core.effects import Effects, Stored
+from gangrun.model.api import Submission
+from gangrun.model.errors import InvalidError
+from gangrun.model.job import Attempt, Job, JobState
+from gangrun.model.node import Gpu, NodeFacts
+from gangrun.model.policy import Discipline, Policy
+from gangrun.model.spec import JobSpec
+from gangrun.sim.replay.fleet import Fleet
+from gangrun.sim.replay.traces import Fault, Trace, TraceJob
+
+_CPUS_A_GPU = 8
+_SLACK_S = 1.0
+"""Keeps a job that ends right on its limit from being stopped by it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    nodes: int
+    gpus_per_node: int = 8
+    discipline: Discipline = "default"
+    preemptible: float = 0.0
+    """The share of jobs that are."""
+    eviction_cost_s: float = 120.0
+    ignore_limits: bool = False
+    seed: int = 0
+    faults: list[Fault] = field(default_factory=list)
+    fault_fleet: int = 0
+    """How many machines the fault trace watched, counting those that never failed."""
+    checkpoint_s: float = 1800.0
+
+
+@dataclass(slots=True)
+class Replayed:
+    traced: TraceJob
+    nodes: int
+    left_s: float
+    """Work still to do, as of the start of the latest attempt."""
+    overhead_s: float = 0.0
+    """What the latest attempt spent before it got to work."""
+    broke_at: float = math.inf
+    """When a node of the latest attempt died."""
+    attempts: list[Attempt] = field(default_factory=list)
+    evictions: int = 0
+    finished_at: float = math.nan
+
+    @property
+    def delay_s(self) -> float:
+        return max(0.0, self.finished_at - self.traced.submit_s - self.traced.duration_s)
+
+
+@dataclass(slots=True)
+class History:
+    settings: Settings
+    node_names: list[str]
+    jobs: list[Replayed]
+    too_large: int
+    outages: list[Fault]
+
+
+def replay(trace: Trace, settings: Settings) -> History:
+    return _Replay(trace, settings).run()
+
+
+class _Replay:
+    def __init__(self, trace: Trace, settings: Settings) -> None:
+        self._settings = settings
+        capacity = settings.nodes * settings.gpus_per_node
+        draw = random.Random(settings.seed)
+        # Drawn for every job, so that the same ones are preemptible at any cluster size.
+        drawn = [(job, draw.random() < settings.preemptible) for job in trace.jobs]
+        self._arrivals = [(job, preemptible) for job, preemptible in drawn if job.gpus <= capacity]
+        if not self._arrivals:
+            raise InvalidError(f"Every job needs more than the cluster's {capacity} GPUs: raise --nodes.")
+        self._too_large = len(drawn) - len(self._arrivals)
+        self._jobs: list[Replayed] = []
+        self._unfinished = len(self._arrivals)
+        self._start = self._arrivals[0][0].submit_s
+        self._fleet = Fleet(Stored(policy=Policy(scheduling=settings.discipline)), self, self._start)
+        self._names = [f"n{index:0{len(str(settings.nodes - 1))}}" for index in range(settings.nodes)]
+        gpus = settings.gpus_per_node
+        self._facts = NodeFacts(
+            millicpus=gpus * _CPUS_A_GPU * 1000 + 64_000,
+            mem_bytes=0,
+            gpus=[Gpu(str(index)) for index in range(gpus)],
+            queues=["default"],
+        )
+        self._open_faults = dict.fromkeys(self._names, 0)
+
+    def run(self) -> History:
+        fleet = self._fleet
+        for name in self._names:
+            fleet.join(name, self._facts)
+        outages = self._draw_outages()
+        for outage in outages:
+            fleet.at(outage.down_s, partial(self._fault, outage.node, 1))
+            fleet.at(outage.up_s, partial(self._fault, outage.node, -1))
+        for job, preemptible in self._arrivals:
+            fleet.at(job.submit_s, partial(self._submit, job, preemptible))
+        while self._unfinished:
+            if not fleet.step():
+                raise RuntimeError(f"The replay stalled with {self._unfinished} jobs unfinished.")
+        return History(self._settings, self._names, self._jobs, self._too_large, outages)
+
+    def started(self, job: Job) -> float:
+        replayed = self._jobs[job.serial - 1]
+        if replayed.attempts:
+            last = replayed.attempts[-1]
+            done_s = max(0.0, last.running_time(0.0) - replayed.overhead_s)
+            if replayed.broke_at < math.inf:
+                done_s = max(0.0, replayed.broke_at - (last.started_at or 0.0) - replayed.overhead_s)
+                done_s -= done_s % self._settings.checkpoint_s
+            replayed.broke_at = math.inf
+            replayed.left_s = max(0.0, replayed.left_s - done_s)
+            replayed.overhead_s = self._settings.eviction_cost_s
+        replayed.attempts.append(job.attempts[-1])
+        return replayed.overhead_s + replayed.left_s
+
+    def stopping(self, job: Job) -> float:
+        return 0.0
+
+    def observe(self, effects: Effects) -> None:
+        for job in effects.jobs.values():
+            if job.state is JobState.SUCCEEDED:
+                replayed = self._jobs[job.serial - 1]
+                replayed.finished_at, replayed.evictions = job.attempts[-1].ended_at or 0.0, job.evictions
+                self._unfinished -= 1
+            elif job.state is JobState.FAILED:
+                self._fleet.at(self._fleet.now, partial(self._resume, job))
+
+    def _resume(self, job: Job) -> None:
+        """Restarts used up its time: its owner gives it more, as with `gang resume`."""
+        time_s = (
+            job.spec.time_s and self._jobs[job.serial - 1].left_s + self._settings.eviction_cost_s + _SLACK_S
+        )
+        self._fleet.handle(events.Revive(job, time_s))
+
+    def _submit(self, job: TraceJob, preemptible: bool) -> None:
+        settings = self._settings
+        nodes = max(1, math.ceil(job.gpus / settings.gpus_per_node))
+        gpus = min(job.gpus, settings.gpus_per_node)
+        limit_s = None if settings.ignore_limits else job.limit_s
+        if limit_s is None and settings.discipline == "easy":
+            limit_s = job.duration_s
+        spec = JobSpec(
+            command=["true"],
+            min_nodes=nodes,
+            max_nodes=nodes,
+            gpus=gpus,
+            procs=1,
+            cpus=gpus * _CPUS_A_GPU or None,
+            preemptible=preemptible,
+            time_s=None if limit_s is None else max(limit_s, job.duration_s) + _SLACK_S,
+            grace_s=_SLACK_S / 2,
+        )
+        self._jobs.append(Replayed(job, nodes, job.duration_s))
+        self._fleet.handle(events.Submit(Submission(spec=spec, user=job.user or "unknown"), uid="x"))
+
+    def _draw_outages(self) -> list[Fault]:
+        """Each simulated node lives the life of one machine of the fault trace."""
+        settings = self._settings
+        machines: list[str | None] = list(dict.fromkeys(fault.node for fault in settings.faults))
+        machines += [None] * (max(settings.fault_fleet, settings.nodes) - len(machines))
+        roles = dict(
+            zip(random.Random(settings.seed).sample(machines, settings.nodes), self._names, strict=True)
+        )
+        return [
+            Fault(roles[fault.node], self._start + fault.down_s, self._start + fault.up_s)
+            for fault in settings.faults
+            if fault.node in roles
+        ]
+
+    def _fault(self, name: str, change: int) -> None:
+        self._open_faults[name] += change
+        if change > 0 and self._open_faults[name] == 1:
+            for job_id in self._fleet.core.cluster.nodes[name].grants:
+                replayed = self._jobs[int(job_id) - 1]
+                if replayed.attempts and replayed.attempts[-1].ended_at is None:
+                    replayed.broke_at = min(replayed.broke_at, self._fleet.now)
+            self._fleet.crash(name)
+        elif self._open_faults[name] == 0:
+            self._fleet.join(name, self._facts)

@@ -1,0 +1,104 @@
+"""Job traces, in CSV or the Standard Workload Format, and traces of node faults."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gangrun.model.errors import InvalidError
+from gangrun.sim.replay.tables import Row, read_text, rows
+
+_SWF_FIELDS = 18
+_SWF_COLUMNS = {0: "job", 1: "submit_s", 3: "duration_s", 4: "gpus", 7: "asked", 8: "limit_s", 11: "user"}
+_LONGEST_S = 1e8
+
+
+@dataclass(frozen=True, slots=True)
+class TraceJob:
+    submit_s: float
+    duration_s: float
+    gpus: int
+    user: str | None = None
+    limit_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    jobs: list[TraceJob]
+    """By submission."""
+    incomplete: int = 0
+    """Jobs that were left out because their duration or size is unknown."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    node: str
+    down_s: float
+    up_s: float
+
+
+def read_trace(path: Path) -> Trace:
+    text = read_text(path)
+    table = (
+        _swf_rows(path, text) if _is_swf(path, text) else rows(path, text, ("submit_s", "duration_s", "gpus"))
+    )
+    found = [_job(row) for row in table]
+    jobs = sorted((job for job in found if job), key=lambda job: job.submit_s)
+    if not jobs:
+        raise InvalidError(f"{path} holds no job with a known duration and size: nothing to replay.")
+    return Trace(jobs, len(found) - len(jobs))
+
+
+def read_faults(path: Path) -> list[Fault]:
+    faults = []
+    for row in rows(path, read_text(path), ("node", "down_s", "up_s")):
+        node, down_s, up_s = row.text("node"), row.number("down_s"), row.number("up_s")
+        if node is None:
+            raise row.error("node is empty: fill it in, or remove the line")
+        if up_s < down_s:
+            raise row.error("up_s is before down_s: swap them")
+        faults.append(Fault(node, down_s, up_s))
+    return faults
+
+
+def _job(row: Row) -> TraceJob | None:
+    submit_s, duration_s = row.number("submit_s"), row.optional_number("duration_s")
+    gpus = row.optional_number("gpus")
+    if gpus is None:
+        gpus = row.optional_number("asked")
+    if duration_s is None or gpus is None:
+        return None
+    if not gpus.is_integer():
+        raise row.error(f"gpus is {gpus:g}: write a whole number")
+    if duration_s > _LONGEST_S:
+        raise row.error(f"duration_s is {duration_s:g}, which is over three years: write it in seconds")
+    limit_s = row.optional_number("limit_s")
+    limit_s = limit_s if limit_s and limit_s <= _LONGEST_S else None
+    return TraceJob(submit_s, duration_s, int(gpus), row.text("user"), limit_s)
+
+
+def _is_swf(path: Path, text: str) -> bool:
+    if ".swf" in [suffix.lower() for suffix in path.suffixes]:
+        return True
+    first = re.search(r"^[ \t]*[^;\s].*", text, re.MULTILINE)
+    return bool(first and re.fullmatch(rf"\s*(-?[\d.]+\s+){{{_SWF_FIELDS - 1}}}-?[\d.]+\s*", first[0]))
+
+
+def _swf_rows(path: Path, text: str) -> list[Row]:
+    found = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if fields := line.partition(";")[0].split():
+            if len(fields) < _SWF_FIELDS:
+                raise InvalidError(
+                    f"{path}, line {number}, has {len(fields)} fields where SWF has {_SWF_FIELDS}: "
+                    "write -1 for those that are unknown."
+                )
+            cells = {name: _swf_value(fields[index]) for index, name in _SWF_COLUMNS.items()}
+            found.append(Row(path, number, cells))
+    return found
+
+
+def _swf_value(field: str) -> str:
+    """SWF has no thousands separators, so a point is never in doubt."""
+    if re.fullmatch(r"-1(\.0*)?", field):
+        return ""
+    return f"{field}0" if re.fullmatch(r"\d+\.\d{3}", field) else field
