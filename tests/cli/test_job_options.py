@@ -91,6 +91,7 @@ def test_yaml_anchors_and_merges_work(saved):
         ("j.yaml", "command: |\n  a.py\n  b.py", "no shell"),
         ("j.yaml", "name: a\n---\nname: b", "second document"),
         ("j.yaml", "env: &a {A: *a}", "refers to itself"),
+        ("j.yaml", "name:\xa0a\ngpus: 1", "line 1, has a no-break space"),
         ("j.yaml", "- train.py", "key: value"),
     ],
 )

@@ -12,7 +12,7 @@ from gangrun.cli.follow import wait_for
 from gangrun.cli.log_lines import print_lines, report_outage
 from gangrun.client.client import POLL_S, Client
 from gangrun.model.api import Submitted
-from gangrun.model.errors import ConflictError, GangError, UnreachableError
+from gangrun.model.errors import GangError, UnreachableError
 from gangrun.model.job import JobState, Phase
 
 _FIRST_LOOK_S = 0.5
@@ -40,12 +40,12 @@ def submit_and_attach(client: Client, submit: Callable[[], Submitted]) -> int:
     try:
         interrupts.aim_at(submitted.id)
         announce(submitted)
-        if submitted.jobs != [submitted.id]:
+        if len(submitted.jobs) > 1:
             output.note(f"Waiting for them all. For one's output: `gang logs {submitted.jobs[0]} -f`.")
             succeeded = wait_for(client, [submitted.id], None, output.note)[1]
             return 0 if succeeded else _INTERRUPTED if interrupts.count else 1
-        _follow(client, submitted.id)
-        return _conclude(client, submitted.id)
+        _follow(client, submitted.jobs[0])
+        return _conclude(client, submitted.jobs[0])
     except _Detach as detach:
         return _leave(submitted, interrupts, detach.status)
     except UnreachableError as error:
@@ -114,8 +114,6 @@ class _Interrupts:
         _try_to_note(plan, fresh_line=True)
         try:
             self._client.patiently(lambda link: self._client.cancel(job, now=now))
-        except ConflictError:
-            pass  # It ended by itself.
         except GangError as error:
             _try_to_note(f"Could not cancel it: {error}")
             return
@@ -152,7 +150,9 @@ def _follow(client: Client, job: str) -> None:
         if view.reason != told or told is None:
             told = view.reason or ""
             why = client.why(job)
-            output.note("\n".join([output.sentence(f"Waiting: {why.reason}"), *why.details]))
+            output.note(
+                "\n".join([output.sentence(f"Job {job} is queued: {why.reason}"), *verdict.explain(why)])
+            )
 
 
 def _conclude(client: Client, job_id: str) -> int:
@@ -174,7 +174,7 @@ def _leave(submitted: Submitted, interrupts: _Interrupts, status: int, problem: 
     if interrupts.accepted:
         _try_to_note(f"Detached while job {job} stops. `gang wait {job}` waits for that.")
     else:
-        back = f"gang logs {job} -f" if submitted.jobs == [job] else f"gang wait {job}"
+        back = f"gang logs {submitted.jobs[0]} -f" if len(submitted.jobs) == 1 else f"gang wait {job}"
         _try_to_note(
             f"Detached: job {job} goes on. Return with `{back}`, or end it with `gang cancel {job}`."
         )

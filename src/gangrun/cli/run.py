@@ -128,7 +128,7 @@ def rerun(job: str, file: str | None, **flags: Any) -> int:
         raise InvalidError(f"A rerun cannot take array or hold from {file}: use `gang run -f {file}`.")
     client = client_for(f"job {job}")
     with TerminalReporter() as reporter:
-        changes = prepare_changes(client, client.members(job)[0].id, options.fields, os.environ, reporter)
+        changes = prepare_changes(client, job, options.fields, os.environ, reporter)
     return _go(client, options, lambda: client.rerun(job, user_name(os.environ), changes))
 
 

@@ -154,12 +154,5 @@ def why(job: str, as_json: bool) -> None:
         output.say(output.sentence(f"Job {chosen.id} is queued: {answer.reason}"))
     else:
         output.say(verdict.headline(chosen))
-    for detail in answer.details:
-        output.say(f"  {detail}")
-    if answer.ahead:
-        output.say(f"Ahead of it: {output.some(answer.ahead, 12)}")
-    if answer.reserved:
-        output.say(f"Reserved for it: {output.some(answer.reserved, 12)}")
-    if answer.expected_start is not None:
-        left = format_duration(answer.expected_start - time.time())
-        output.say(f"Expected start: {output.clock(answer.expected_start)}, in {left}")
+    for line in verdict.explain(answer):
+        output.say(line)

@@ -71,15 +71,12 @@ def cancel(jobs: tuple[str, ...], states: list[str], now: bool, as_json: bool, *
             output.print_json([])
         return 0
 
-    def act(client: Client, job: str) -> list[JobSummary]:
-        try:
-            return client.cancel(job, now=now)
-        except ConflictError:
-            if filtered:
-                return []  # It ended since it was listed.
-            raise
+    def describe(job: JobSummary) -> str:
+        if job.state in (JobState.SUCCEEDED, JobState.FAILED):
+            return f"Job {job.id} ({job.name}) had already {job.state}."
+        return _once_stopped(job, "is being cancelled")
 
-    return _steer(chosen, act, lambda job: _once_stopped(job, "is being cancelled"), as_json)
+    return _steer(chosen, lambda client, job: client.cancel(job, now=now), describe, as_json)
 
 
 def _matching(ids: Sequence[str], states: list[str], filters: dict[str, Any]) -> list[str]:

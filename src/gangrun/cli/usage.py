@@ -40,10 +40,10 @@ def usage(since: float | None, trace: bool, as_json: bool) -> None:
       gang usage --since 30d
       gang usage --trace > history.csv
     """
-    if trace and as_json:
-        raise click.UsageError("A trace is CSV: give --trace or --json, not both.")
+    if trace and (as_json or since is not None):
+        raise click.UsageError("A trace is the whole history, as CSV: leave out --json and --since.")
     if trace:
-        sys.stdout.write(client_for("history").usage_trace(since))
+        sys.stdout.write(client_for("history").usage_trace())
         return
     client = existing_client()
     found = client.usage(since) if client else []

@@ -1,11 +1,12 @@
-"""How a job ended, in words and as an exit status."""
+"""Where a job stands, in words and as an exit status."""
 
 import signal
+import time
 from collections import defaultdict
 
-from gangrun.cli.output import sentence, some
-from gangrun.model.api import JobSummary, JobView
-from gangrun.model.job import Cause, CauseKind, JobState
+from gangrun.cli.output import clock, sentence, some
+from gangrun.model.api import Explanation, JobSummary, JobView
+from gangrun.model.job import Cause, JobState
 from gangrun.model.units import count, format_duration
 
 _KNOCK_ON_KINDS = 5
@@ -47,11 +48,21 @@ def describe_cause(cause: Cause) -> list[str]:
     return lines
 
 
+def explain(why: Explanation) -> list[str]:
+    """The lines that follow its reason."""
+    lines = list(why.details)
+    if why.ahead:
+        lines.append(f"Ahead of it: {some(why.ahead, 12)}")
+    if why.reserved:
+        lines.append(f"Reserved for it: {some(why.reserved, 12)}")
+    if (start := why.expected_start) is not None:
+        lines.append(f"Expected start: {clock(start)}, in {format_duration(start - time.time())}")
+    return [f"  {line}" for line in lines]
+
+
 def next_step(job: JobView) -> str | None:
     if job.state is not JobState.FAILED or job.cause is None:
         return None
-    if job.cause.kind is CauseKind.TIME_LIMIT:
-        return f"Carry on with `gang resume {job.id} --time DURATION`."
     if job.cause.rank is not None:
         return f"That rank's whole output: `gang logs {job.id} --rank {job.cause.rank}`."
     return None

@@ -194,8 +194,8 @@ class Client:
     def usage(self, since: float | None = None) -> list[api.UsageRow]:
         return self._get("/v1/usage", list[api.UsageRow], since=since)
 
-    def usage_trace(self, since: float | None = None) -> str:
-        return self._get("/v1/usage/trace", str, since=since)
+    def usage_trace(self) -> str:
+        return self._get("/v1/usage/trace", str)
 
     def _get(self, path: str, into: type[T], **params: object) -> T:
         return self.patiently(lambda link: link.call("GET", path, into=into, params=params))

@@ -22,12 +22,20 @@ _MERGE_TAG = "tag:yaml.org,2002:merge"
 def read_mapping(path: Path | str, *, as_text: bool = False) -> dict[str, Any]:
     """The file's top-level table. With `as_text`, every scalar is a string, or None if left empty."""
     text = read_text(path)
+    if text.lstrip().startswith("```"):
+        raise InvalidError(f"{path} begins with a Markdown fence: remove the ``` lines.")
     suffix = Path(path).suffix.lower()
     looks_like_toml = re.search(r"""^(\[[\w."' -]+\]|[\w."'-]+[ \t]*=)""", text, re.MULTILINE)
     is_toml = suffix == ".toml" or (suffix not in (".yaml", ".yml", ".json") and looks_like_toml)
     try:
         value = _read_toml(text, as_text) if is_toml else _read_yaml(text, as_text)
     except InvalidError as error:
+        # It looks like a space, so the parser's own complaint would baffle.
+        if "not valid" in str(error) and (
+            pasted := re.search(r"(?m)(^[ ]*|[:=] *|[\w-](?=\xa0+[:=]))\xa0", text)
+        ):
+            line = text.count("\n", 0, pasted.end()) + 1
+            raise InvalidError(f"{path}, line {line}, has a no-break space: retype the space.") from None
         raise InvalidError(f"{path}, {error}") from None
     except RecursionError:
         raise InvalidError(f"{path} is nested too deeply, or refers to itself: flatten it.") from None

@@ -48,7 +48,7 @@ def prepare_changes(
     client: Client, job: str, changes: dict[str, Any], environ: Mapping[str, str], reporter: Reporter
 ) -> dict[str, Any]:
     """For a rerun, whose code is the earlier job's and not the current folder's."""
-    earlier = client.job(job).spec
+    earlier = client.job(client.members(job)[0].id).spec
     changes = dict(changes)
     if "workdir" in changes:
         changes["snapshot"] = None
