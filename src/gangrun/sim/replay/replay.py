@@ -30,6 +30,7 @@ class Settings:
     """The share of jobs that are."""
     eviction_cost_s: float = 120.0
     ignore_limits: bool = False
+    ignore_users: bool = False
     seed: int = 0
     faults: list[Fault] = field(default_factory=list)
     fault_fleet: int = 0
@@ -116,7 +117,7 @@ class _Replay:
             done_s = max(0.0, last.running_time(0.0) - replayed.overhead_s)
             if replayed.broke_at < math.inf:
                 done_s = max(0.0, replayed.broke_at - (last.started_at or 0.0) - replayed.overhead_s)
-                done_s -= done_s % self._settings.checkpoint_s
+                done_s -= done_s % self._settings.checkpoint_s if self._settings.checkpoint_s else 0.0
             replayed.broke_at = math.inf
             replayed.left_s = max(0.0, replayed.left_s - done_s)
             replayed.overhead_s = self._settings.eviction_cost_s
@@ -161,7 +162,8 @@ class _Replay:
             grace_s=_SLACK_S / 2,
         )
         self._jobs.append(Replayed(job, nodes, job.duration_s))
-        self._fleet.handle(events.Submit(Submission(spec=spec, user=job.user or "unknown"), uid="x"))
+        user = "unknown" if settings.ignore_users or job.user is None else job.user
+        self._fleet.handle(events.Submit(Submission(spec=spec, user=user), uid="x"))
 
     def _draw_outages(self) -> list[Fault]:
         """Each simulated node lives the life of one machine of the fault trace."""
