@@ -70,7 +70,7 @@ class Pass:
             yield from self._honour_claims()
         board.dirty = False
         self._changed, board.inventory.changed = board.inventory.changed, {}
-        for stream in board.waitlist.streams.values():
+        for stream in list(board.waitlist.streams.values()):  # Parking a line can empty its stream.
             self._cut_short |= len(stream) > CANDIDATES
             self._push_next(iter(stream[:CANDIDATES]))
         while self._heap:
