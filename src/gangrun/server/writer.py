@@ -65,6 +65,7 @@ class Writer:
         self._alarm: asyncio.Handle | None = None
         self._wake_at: float | None = None
         self._pause_s = 0.0
+        self._retrying = 0
         self._stopped = False
         self._core: Core | None = None
         self._load()
@@ -112,35 +113,38 @@ class Writer:
 
     def _flush(self) -> None:
         self._flushing = None
-        outcomes: list[tuple[_Request, object, GangError | None]] = []
-        at_fault = [self._queue[0]]
+        taken, self._retrying = self._retrying or len(self._queue), 0
+        done: list[tuple[_Request, object, GangError | None]] = []
         try:
             batch = Batch(self.core, self._database, self._links, self._wake_at)
-            deadline = time.monotonic() + _BATCH_S
-            while self._queue and (not outcomes or time.monotonic() < deadline):
-                request = self._queue.popleft()
-                at_fault = [request]
-                try:
-                    outcomes.append((request, request.action(batch), None))
-                except GangError as refusal:
-                    if isinstance(refusal, StorageError):
-                        raise
-                    outcomes.append((request, None, refusal))
-            at_fault, finished = [request for request, _, _ in outcomes], outcomes
-            outcomes = []
+        except Exception as error:
+            self._abandon(error, [self._queue.popleft() for _ in range(taken)])
+            return
+        deadline = time.monotonic() + _BATCH_S
+        while len(done) < taken and (not done or time.monotonic() < deadline):
+            request = self._queue.popleft()
+            try:
+                done.append((request, request.action(batch), None))
+            except Exception as error:
+                if isinstance(error, GangError) and not isinstance(error, StorageError):
+                    done.append((request, None, error))
+                    continue
+                # Those before it get a batch to themselves, which no later fault can spoil.
+                self._queue.extendleft(innocent for innocent, _, _ in reversed(done))
+                self._retrying = len(done)
+                self._abandon(error, [request])
+                return
+        try:
             state.save(self._database, batch.changes)
         except Exception as error:
-            if self._core is None:
-                at_fault, self._queue = list(self._queue), deque()
-            self._queue.extendleft(request for request, _, _ in reversed(outcomes))
-            self._abandon(error, at_fault)
+            self._abandon(error, [request for request, _, _ in done])
             return
         if batch.changes.jobs or batch.changes.nodes:
             self._pause_s = 0.0
         if self._queue:
             self._flushing = self._flushing or self._loop.call_soon(self._flush)
-        for request, value, failure in finished:
-            request.answer(value, failure)  # Their tasks resume only after this turn of the loop.
+        for request, value, refusal in done:
+            request.answer(value, refusal)  # Their tasks resume only after this turn of the loop.
         self._carry_out(batch)
 
     def _abandon(self, error: Exception, at_fault: list[_Request]) -> None:

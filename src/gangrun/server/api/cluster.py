@@ -4,7 +4,7 @@ import time
 from typing import Annotated
 
 from litestar import delete, get, post, put
-from litestar.params import FromPath, QueryParameter
+from litestar.params import FromPath, JSONBody, QueryParameter
 
 from gangrun import __version__
 from gangrun.core import events
@@ -18,6 +18,8 @@ from gangrun.server.api.requests import Call, services_of
 from gangrun.server.batch import Batch
 from gangrun.server.db import history
 from gangrun.server.threads import in_thread
+
+Since = Annotated[float, QueryParameter(ge=-1e15, le=1e15, description="Seconds after the epoch.")]
 
 
 @get("/ca", opt=FOR_ANYONE, media_type="application/x-pem-file", security=[{}])
@@ -47,7 +49,9 @@ async def list_nodes(request: Call) -> list[NodeView]:
 
 
 @post("/nodes/{name:str}/drain", status_code=200)
-async def drain_node(request: Call, name: FromPath[str], data: DrainRequest | None = None) -> NodeView:
+async def drain_node(
+    request: Call, name: FromPath[str], data: JSONBody[DrainRequest | None] = None
+) -> NodeView:
     asked = data or DrainRequest()
     return await _change_node(request, events.DrainNode(name, asked.reason, asked.now))
 
@@ -73,17 +77,15 @@ async def read_policy(request: Call) -> Policy:
 
 
 @put("/policy")
-async def set_policy(request: Call, data: Policy) -> Policy:
+async def set_policy(request: Call, data: JSONBody[Policy]) -> Policy:
     """Replaces the whole policy."""
     await services_of(request).writer.run(lambda batch: batch.apply(events.SetPolicy(data)))
     return data
 
 
 @get("/usage")
-async def read_usage(
-    request: Call, since: Annotated[float, QueryParameter(ge=-1e15, le=1e15)] = 0
-) -> list[UsageRow]:
-    """From `since`, in seconds after the epoch, until now. Running attempts count."""
+async def read_usage(request: Call, since: Since = 0) -> list[UsageRow]:
+    """From `since` until now. Running attempts count."""
     services = services_of(request)
     ended = await in_thread(history.sum_usage, services.database, since)
     running = (gang.job for gang in services.writer.core.cluster.gangs.values())
@@ -91,10 +93,11 @@ async def read_usage(
 
 
 @get("/usage/trace", media_type="text/csv")
-async def read_trace(request: Call) -> str:
-    """The ended jobs that ran, as a trace for `gang simulate`."""
+async def read_trace(request: Call, since: Since = 0) -> str:
+    """The ended jobs that ran and were submitted after `since`, as a trace for `gang simulate`."""
     ended = history.JobFilter(states=[state for state in JobState if state.final])
-    return await in_thread(accounting.trace, history.list_jobs(services_of(request).database, ended))
+    jobs = history.list_jobs(services_of(request).database, ended)
+    return await in_thread(accounting.trace, (job for job in jobs if job.submitted_at >= since))
 
 
 async def _change_node(request: Call, event: events.DrainNode | events.ResumeNode) -> NodeView:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from litestar import get, post, put
 from litestar.exceptions import InternalServerException
-from litestar.params import FromPath, FromQuery
+from litestar.params import FromPath, FromQuery, JSONBody
 from litestar.response import Stream
 from msgspec import Meta
 
@@ -26,13 +26,13 @@ _BYTES = "application/octet-stream"
 
 
 @post("/blobs/missing", status_code=200, opt=FOR_AGENTS)
-async def find_missing_blobs(request: Call, data: list[str]) -> list[str]:
+async def find_missing_blobs(request: Call, data: JSONBody[list[str]]) -> list[str]:
     """Those of these SHA-256 digests that the server lacks."""
     return await in_thread(services_of(request).blobs.missing, _digests(data))
 
 
 @post("/blobs/sizes", status_code=200, opt=FOR_AGENTS)
-async def measure_blobs(request: Call, data: list[str]) -> list[int]:
+async def measure_blobs(request: Call, data: JSONBody[list[str]]) -> list[int]:
     return await in_thread(services_of(request).blobs.sizes, _digests(data))
 
 
@@ -46,7 +46,7 @@ async def upload_blobs(request: Call) -> None:
 
 
 @post("/blobs/fetch", status_code=200, opt=FOR_AGENTS, media_type=_BYTES)
-async def fetch_blobs(request: Call, data: list[str]) -> Stream:
+async def fetch_blobs(request: Call, data: JSONBody[list[str]]) -> Stream:
     """These blobs, as a pack."""
     blobs = services_of(request).blobs
     sizes = await in_thread(blobs.sizes, _digests(data))
@@ -55,7 +55,7 @@ async def fetch_blobs(request: Call, data: list[str]) -> Stream:
 
 @put("/jobs/{job_id:str}/results/{node:str}", status_code=204, opt=FOR_AGENTS)
 async def upload_results(
-    request: Call, job_id: JobId, node: FromPath[str], uid: FromQuery[str], data: NodeResults
+    request: Call, job_id: JobId, node: FromPath[str], uid: FromQuery[str], data: JSONBody[NodeResults]
 ) -> None:
     """Upload the blobs first. A later attempt's results replace an earlier one's, and never the reverse."""
     services = services_of(request)
@@ -111,7 +111,7 @@ async def check_checkpoint_store(request: Call) -> None:
 
 
 @post("/checkpoint-files/prune", status_code=204, opt=FOR_AGENTS)
-async def prune_checkpoint_store(request: Call, data: Prune) -> None:
+async def prune_checkpoint_store(request: Call, data: JSONBody[Prune]) -> None:
     await in_thread(services_of(request).checkpoints.prune, data)
 
 

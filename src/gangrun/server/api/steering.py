@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from litestar import post
+from litestar.params import JSONBody
 
 from gangrun.core import events
 from gangrun.model.api import CancelRequest, JobSummary, PriorityRequest, ResumeRequest
@@ -15,7 +16,9 @@ from gangrun.server.batch import Batch, no_such_job
 
 
 @post("/jobs/{job_id:str}/cancel", status_code=200)
-async def cancel(request: Call, job_id: JobId, data: CancelRequest | None = None) -> list[JobSummary]:
+async def cancel(
+    request: Call, job_id: JobId, data: JSONBody[CancelRequest | None] = None
+) -> list[JobSummary]:
     """Cancelling a job that has ended is no error. Takes an array's id too."""
     now = data is not None and data.now
     return await _steer(request, job_id, lambda job: None if job.state.final else events.Cancel(job.id, now))
@@ -34,7 +37,9 @@ async def suspend(request: Call, job_id: JobId) -> list[JobSummary]:
 
 
 @post("/jobs/{job_id:str}/resume", status_code=200)
-async def resume(request: Call, job_id: JobId, data: ResumeRequest | None = None) -> list[JobSummary]:
+async def resume(
+    request: Call, job_id: JobId, data: JSONBody[ResumeRequest | None] = None
+) -> list[JobSummary]:
     """Lets a held, suspended, failed or cancelled job go on. Takes an array's id too."""
     services = services_of(request)
     time_s = data.time_s if data else None
@@ -49,7 +54,7 @@ async def resume(request: Call, job_id: JobId, data: ResumeRequest | None = None
 
 
 @post("/jobs/{job_id:str}/priority", status_code=200)
-async def set_priority(request: Call, job_id: JobId, data: PriorityRequest) -> list[JobSummary]:
+async def set_priority(request: Call, job_id: JobId, data: JSONBody[PriorityRequest]) -> list[JobSummary]:
     """Takes an array's id too."""
     return await _steer(request, job_id, lambda job: events.SetPriority(_unended(job), data.priority))
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 from litestar import post
+from litestar.params import JSONBody
 
 from gangrun.model.api import Rerun, Submission, Submitted
 from gangrun.model.spec import ArraySpec, JobSpec
@@ -15,13 +16,13 @@ from gangrun.server.threads import in_thread
 
 
 @post("/jobs", status_code=200)
-async def submit(request: Call, data: Submission) -> Submitted:
+async def submit(request: Call, data: JSONBody[Submission]) -> Submitted:
     """The job is on disk before this answers."""
     return await _submit(services_of(request), data)
 
 
 @post("/jobs/{job_id:str}/rerun", status_code=200)
-async def rerun(request: Call, job_id: JobId, data: Rerun) -> Submitted:
+async def rerun(request: Call, job_id: JobId, data: JSONBody[Rerun]) -> Submitted:
     """A new job like this one, without its `after`. An array reruns as an array."""
     services = services_of(request)
     jobs = services.find(job_id)

@@ -111,9 +111,10 @@ class S3Store(Store):
             raise self._explain(error) from None
 
     def _explain(self, error: BaseException) -> GangError:
+        from boto3.exceptions import Boto3Error
         from botocore import exceptions
 
-        if isinstance(error.__context__, exceptions.ClientError):
+        if isinstance(error, Boto3Error) and error.__context__:
             error = error.__context__
         credentials = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the node's AWS profile"
         if isinstance(error, exceptions.ClientError):
