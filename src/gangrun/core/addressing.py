@@ -13,6 +13,11 @@ def peers_of(node_rank: int, size: int) -> list[int]:
     return sorted({0, node_rank - 1, (node_rank + 1) % size})
 
 
+def lay_out_alone(name: str, offer: Offer) -> Layout:
+    address = min(offer.addresses, key=lambda address: _kind(address) != "loopback")
+    return Layout([Seat(name, address.ip, address.interface, offer.rank_ports)], offer.master_port)
+
+
 def lay_out(names: list[str], offers: list[Offer], dialled: list[list[Dialled]]) -> Layout | Cause:
     """Each node gets its best address that every peer who tried could reach."""
     attempts_at: list[list[tuple[int, Dialled]]] = [[] for _ in names]

@@ -21,10 +21,12 @@ def take_parts(cluster: Cluster, gang: Gang, report: Report) -> Cause | None:
         parts = gang.parts.setdefault(part.serial, {})
         other = next(iter(parts.values()), part)
         if other.step != part.step:
+            if gang.attempt.stop:
+                continue  # A signal finds ranks at different steps. That save is lost, but it is no bug.
             message = (
                 f"Ranks gave different steps to the same checkpoint() call: rank {other.rank} gave "
-                f"{other.step} and rank {part.rank} gave {part.step}. Every rank must enter every checkpoint, "
-                "with the same step."
+                f"{other.step} and rank {part.rank} gave {part.step}. "
+                "Every rank must enter every checkpoint, with the same step."
             )
             return _refusal(gang, part.rank, message)
         parts[part.rank] = part
@@ -147,7 +149,7 @@ def _warn_of_absent_ranks(cluster: Cluster, gang: Gang) -> None:
         gang.absence_warned = True
         step = next(iter(gang.parts[min(gang.parts)].values())).step
         text = (
-            f"Warning: the checkpoint at step {step} does not count, as rank {absent} has not saved its part. "
+            f"Warning: the checkpoint at step {step} does not count: rank {absent} has not saved its part. "
             "Every rank must enter checkpoint(), even one that writes nothing."
         )
         cluster.note(gang.job, text)

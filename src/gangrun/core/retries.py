@@ -5,7 +5,6 @@ import re
 from gangrun.core.cluster import Cluster
 from gangrun.core.scheduling.scheduler import Scheduler
 from gangrun.model.job import Attempt, Budget, Cause, CauseKind, Job
-from gangrun.model.units import count
 
 PROGRESS_S = 600.0
 """Running this long counts as progress, like a checkpoint."""
@@ -17,7 +16,8 @@ _NODE_MAY_BE_AT_FAULT = re.compile(
     r"ImportError|ModuleNotFoundError|OSError|PermissionError|FileNotFoundError|CUDA|cuDNN|ECC|SIGILL|SIGBUS"
 )
 _MAY_PASS_NEXT_TIME = re.compile(
-    r"OSError|Connection|BrokenPipe|Time[dD]? ?[oO]ut|timed out|HTTP|URLError|Memory|CUDA|NCCL|Dist\w*Error|gloo"
+    r"OSError|Connection|BrokenPipe|Time[dD]? ?[oO]ut|timed out|HTTP|URLError|Memory"
+    r"|CUDA|NCCL|Dist\w*Error|gloo"
 )
 
 
@@ -75,7 +75,7 @@ def charge_failure(scheduler: Scheduler, job: Job, attempt: Attempt, cause: Caus
     if budget.failures > job.spec.retries:
         if job.spec.retries == 0:
             return "It has no retries"
-        return f"It failed {count(budget.failures, 'time')} with no progress between (--retries {job.spec.retries})"
+        return f"It failed {budget.failures} times with no progress between (--retries {job.spec.retries})"
     if repeated and not moved:
         return "The same error came again with no progress between, so it is not retried"
     return None

@@ -3,7 +3,7 @@
 from gangrun.core import addressing
 from gangrun.core.cluster import Cluster
 from gangrun.core.gang import Gang
-from gangrun.model.job import Cause, CauseKind, JobState, Layout, Phase, Seat
+from gangrun.model.job import Cause, CauseKind, JobState, Layout, Phase
 from gangrun.model.units import count, format_duration
 from gangrun.model.wire import Offer, Prepare, Probe, Start
 
@@ -40,9 +40,7 @@ def advance(cluster: Cluster, gang: Gang) -> Cause | None:
     if attempt.phase is Phase.PREPARING and len(gang.prepared) == gang.size:
         offers = _offers(gang)
         if gang.size == 1:
-            address = offers[0].addresses[0]
-            seat = Seat(attempt.grants[0].node, address.ip, address.interface, offers[0].rank_ports)
-            _start(cluster, gang, Layout([seat], offers[0].master_port))
+            _start(cluster, gang, addressing.lay_out_alone(attempt.grants[0].node, offers[0]))
             return None
         # Not saved: after a restart the server would only ask again.
         attempt.phase = Phase.PROBING

@@ -3,6 +3,8 @@
 A spool is a sequence of frames. A frame holds whole lines from one stream, each ending in a newline.
 """
 
+import fcntl
+import os
 import struct
 from collections.abc import Iterator
 
@@ -35,3 +37,19 @@ def frames(data: bytes) -> Iterator[tuple[float, int, int, bytes]]:
         length, time, rank, stream = HEADER.unpack_from(data, position)
         position += HEADER.size + length
         yield time, rank, stream, data[position - length : position]
+
+
+def append(descriptor: int, data: bytes) -> None:
+    """All of it or, raising OSError, none. The keeper and the agent both write, so they take turns."""
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        size = os.lseek(descriptor, 0, os.SEEK_END)
+        try:
+            view = memoryview(data)
+            while view:
+                view = view[os.write(descriptor, view) :]
+        except OSError:
+            os.ftruncate(descriptor, size)
+            raise
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)

@@ -1,0 +1,194 @@
+"""The agent: joins the server, passes its orders to runs, and leaves in good order."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Coroutine
+from itertools import count
+from typing import Any
+
+from msgspec.structs import replace
+
+from gangrun.agent import facts, health, identity, network
+from gangrun.agent.control import Control
+from gangrun.agent.gpus import Gpus
+from gangrun.agent.run import Run
+from gangrun.agent.runs import Runs
+from gangrun.agent.settings import AgentSettings
+from gangrun.agent.shipping import Shipper
+from gangrun.agent.site import Site
+from gangrun.agent.threads import in_thread, wait_for_event
+from gangrun.model import wire
+from gangrun.model.errors import GangError, InvalidError
+from gangrun.model.node import Health, NodeFacts
+from gangrun.model.wire import Report, RunId, RunPhase
+from gangrun.transport.stores import open_store
+
+log = logging.getLogger(__name__)
+_ALONE_AFTER_S = 3.0
+"""When told to leave while the server is away: how long to wait for it before signalling the ranks itself."""
+
+
+async def serve(
+    settings: AgentSettings, leave: asyncio.Event, ready: "asyncio.Future[Agent] | None" = None
+) -> None:
+    """Runs an agent until `leave` is set and its jobs have stopped. If cancelled, it leaves them running."""
+    if sys.platform != "linux":
+        raise InvalidError(
+            "Jobs run on Linux only: use WSL or a Linux machine, or `gang login` to a cluster."
+        )
+    network.own_addresses(settings.interfaces)
+    with identity.occupy(settings.data) as who:
+        agent = Agent(settings, who)
+        if ready is not None:
+            ready.set_result(agent)
+        await agent.run(leave)
+
+
+class Agent:
+    def __init__(self, settings: AgentSettings, who: identity.Identity) -> None:
+        self._settings, self._who = settings, who
+        self._site = Site(settings)
+        self._gpus = Gpus(settings.gpus)
+        self.facts = facts.describe(settings, self._gpus.found)
+        self._health = Health()
+        self._versions = count(1)
+        self._control = Control(self._site, self)
+        self._shipper = Shipper(self._site)
+        self._tasks = asyncio.TaskGroup()
+        self._spawned: set[asyncio.Task[None]] = set()
+        self._runs = Runs(self._site, self._shipper, self._spawn, self._run_changed)
+        self._news = asyncio.Event()
+
+    async def run(self, leave: asyncio.Event) -> None:
+        try:
+            async with self._tasks:
+                await self._runs.adopt()
+                await self._check_health()
+                for work in (self._control.run(), self._shipper.run(), self._keep_checking_health()):
+                    self._spawn(work)
+                await leave.wait()
+                await self._leave()
+                for task in self._spawned:
+                    task.cancel()
+        except* GangError as group:
+            raise group.exceptions[0] from None
+        finally:
+            for run in self._runs.by_id.values():
+                run.detach()
+            self._site.connection.close()
+
+    def offer(self, new_facts: NodeFacts) -> None:
+        """Changes what the node offers."""
+        if new_facts != self.facts:
+            self.facts = new_facts
+            self._tell_state()
+
+    def hello(self) -> wire.Hello:
+        return wire.Hello(
+            protocol=wire.PROTOCOL,
+            name=self._settings.name,
+            agent_id=self._who.agent_id,
+            incarnation=self._who.incarnation,
+            facts=self.facts,
+            health=self._health,
+            reports=[self._report(run_id) for run_id in self._runs.by_id],
+            folders=list(self._runs.folders),
+        )
+
+    def has_work(self) -> bool:
+        return bool(self._runs.by_id)
+
+    def obey(self, order: wire.ToAgent) -> None:
+        match order:
+            case wire.Heartbeat() | wire.Welcome() | wire.Refused():
+                pass
+            case wire.DropFolder():
+                self._runs.drop_folder(order.run)
+            case wire.PruneStore():
+                self._spawn(self._prune(order))
+            case wire.Prefetch():
+                self._spawn(self._runs.build_ahead(order))
+            case wire.Forget():
+                self._runs.forget(order.run)
+                self._news.set()
+            case _ if order.run in self._runs.by_id:
+                self._runs.by_id[order.run].obey(order)
+            case wire.Prepare():
+                self._runs.begin(order)
+            case wire.Kill():
+                self._tell_of(order.run)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._tasks.create_task(work)
+        self._spawned.add(task)
+        task.add_done_callback(self._spawned.discard)
+
+    def _report(self, run_id: RunId) -> Report:
+        version = (self._who.incarnation, next(self._versions))
+        run = self._runs.by_id.get(run_id)
+        return run.report(version) if run else Report(run=run_id, version=version, phase=RunPhase.DELIVERED)
+
+    def _tell_of(self, run_id: RunId) -> None:
+        self._control.tell(run_id, lambda: self._report(run_id))
+
+    def _run_changed(self, run: Run) -> None:
+        if run.order.run in self._runs.by_id:
+            self._tell_of(run.order.run)
+        self._news.set()
+
+    def _tell_state(self) -> None:
+        self._control.tell(wire.Changed, lambda: wire.Changed(self.facts, self._health))
+
+    async def _keep_checking_health(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.health_interval_s)
+            await self._check_health()
+
+    async def _check_health(self) -> None:
+        def held() -> set[str]:
+            return {gpu for run in self._runs.alive for gpu in run.order.grant.gpus}
+
+        settings, ours = self._settings, held()
+        problem = await health.find_problem(
+            settings.data, self._gpus, settings.health_check, self._site.inherited()
+        )
+        in_use = set() if problem else await in_thread(self._gpus.in_use)
+        state = replace(self._health, problem=problem, busy_gpus=sorted(in_use - ours - held()))
+        if state != self._health:
+            if problem != self._health.problem:
+                log.warning(
+                    "This node %s.", f"takes no new jobs: {problem}" if problem else "is healthy again"
+                )
+            self._health = state
+            self._tell_state()
+
+    async def _prune(self, order: wire.PruneStore) -> None:
+        try:
+            await in_thread(
+                lambda: open_store(order.prune.store, self._site.connection, order.env).prune(order.prune)
+            )
+        except GangError as error:
+            log.warning("Could not delete old checkpoints; the next one tries again. %s", error)
+
+    async def _leave(self) -> None:
+        """The server stops each gang together. If it is away, the ranks here at least get their signal."""
+        self._health = replace(self._health, leaving=True)
+        self._tell_state()
+        loop = asyncio.get_running_loop()
+        asked_at = online_at = loop.time()
+        if self._runs.alive:
+            log.info("Stopping its jobs first. A second signal exits now, and leaves them running.")
+        while self._runs.by_id:
+            if self._site.online.is_set():
+                online_at = loop.time()
+            elif loop.time() - online_at > _ALONE_AFTER_S:
+                if not self._runs.alive:
+                    return
+                for run in self._runs.alive:
+                    in_grace = (
+                        run.phase is RunPhase.RUNNING and loop.time() - asked_at < run.order.spec.grace_s
+                    )
+                    run.obey(wire.Signal(run.order.run) if in_grace else wire.Kill(run.order.run))
+                await asyncio.sleep(0.2)
+            await wait_for_event(self._news, 0.5)

@@ -1,0 +1,106 @@
+"""What a working folder says that it depends on."""
+
+import hashlib
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gangrun.model.errors import InvalidError
+
+_SCRIPT_HEADER = re.compile(r"^# /// script\s*\n((?:#(?: .*)?\n)+?)# ///\s*$", re.MULTILINE)
+_INCLUDED = re.compile(r"^\s*(?:-r|-c|--requirement|--constraint)[\s=]*(\S+)", re.MULTILINE)
+_LOCAL_REQUIREMENT = re.compile(
+    r"^\s*(?:-e|--editable)|^\s*(?:(?:-f|--find-links)[\s=]*)?\.|file:|^[\w.-]+/|^[^\s:]+\.(?:whl|tar\.gz)\s*$",
+    re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class Declared:
+    source: str
+    """The file, as the user knows it."""
+    fingerprint: str | None
+    """Equal for folders that can share an environment; None if it installs code from the folder itself."""
+    install: list[str]
+    """Arguments for uv, in the folder, with the new environment active."""
+    python: str | None = None
+    """A version range, where uv would not find it itself."""
+    is_package: bool = False
+
+
+def find(folder: Path, command: list[str]) -> Declared | None:
+    """The most specific wins: a script's header, uv.lock, pyproject.toml, requirements.txt."""
+    script = next((word for word in command[:8] if word.endswith(".py")), None)
+    if script and (header := _SCRIPT_HEADER.search(_text(folder / script))):
+        lines = "\n".join(line[2:] for line in header[1].splitlines())
+        table = _parse(lines, f"The header of {script}")
+        fingerprint = None if _has_local_sources(table) else _fingerprint(lines)
+        install = ["pip", "install", "-r", f"./{script}" if script.startswith("-") else script]
+        return Declared(f"the header of {script}", fingerprint, install, table.get("requires-python"))
+
+    text, version = _text(folder / "pyproject.toml"), _text(folder / ".python-version")
+    table = _parse(text, "pyproject.toml")
+    project = table.get("project", {})
+    is_package = table.get("tool", {}).get("uv", {}).get("package", "build-system" in table)
+    shareable = not _has_local_sources(table)
+    if project and (lock := _text(folder / "uv.lock")):
+        fingerprint = _fingerprint(lock, text, version) if shareable else None
+        # Like `uv run`, it keeps to the lock unless pyproject.toml has moved on.
+        return Declared("uv.lock", fingerprint, ["sync", "--no-install-project"], is_package=is_package)
+    requirements = _with_includes(folder / "requirements.txt", set())
+    dynamic = "dependencies" in project.get("dynamic", ())
+    if project.get("dependencies") or dynamic:
+        fingerprint = _fingerprint(text, version) if shareable and not dynamic else None
+        install = ["pip", "install", "-r", "pyproject.toml"]
+        return Declared("pyproject.toml", fingerprint, install, is_package=is_package)
+    if requirements:
+        fingerprint = (
+            None if _LOCAL_REQUIREMENT.search(requirements) else _fingerprint(requirements, text, version)
+        )
+        return Declared("requirements.txt", fingerprint, ["pip", "install", "-r", "requirements.txt"])
+    return None
+
+
+def _text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return ""
+    # PowerShell's `pip freeze >` writes UTF-16.
+    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    return data.decode(encoding, errors="replace").replace("\r\n", "\n")
+
+
+def _parse(text: str, what: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidError(
+            f"{what} is not valid TOML ({error}): mend it, or choose a Python with --python."
+        ) from None
+
+
+def _has_local_sources(table: dict[str, Any]) -> bool:
+    uv = table.get("tool", {}).get("uv", {})
+    listed = [*table.get("dependencies", ()), *table.get("project", {}).get("dependencies", ())]
+    sources = [
+        s for entry in uv.get("sources", {}).values() for s in (entry if isinstance(entry, list) else [entry])
+    ]
+    local = any("path" in source or "workspace" in source for source in sources)
+    return local or "workspace" in uv or any("file:" in str(requirement) for requirement in listed)
+
+
+def _with_includes(path: Path, seen: set[Path]) -> str:
+    if path.resolve() in seen:
+        return ""
+    seen.add(path.resolve())
+    text = _text(path)
+    return "\n".join(
+        [text, *(_with_includes(path.parent / name, seen) for name in _INCLUDED.findall(text))]
+    ).strip()
+
+
+def _fingerprint(*texts: str) -> str:
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()

@@ -1,0 +1,64 @@
+"""What a node has to offer."""
+
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from gangrun import __version__
+from gangrun.agent.settings import AgentSettings
+from gangrun.model.node import Gpu, NodeFacts
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def describe(settings: AgentSettings, gpus: list[Gpu]) -> NodeFacts:
+    models = sorted({gpu.model for gpu in gpus if gpu.model})
+    labels = {"name": settings.name, **({"gpu": ", ".join(models)} if models else {}), **settings.labels}
+    return NodeFacts(
+        millicpus=round(1000 * (settings.cpus or _cpus())),
+        mem_bytes=settings.mem_bytes or _mem_bytes(),
+        gpus=gpus,
+        queues=list(settings.queues),
+        labels=labels,
+        hostname=socket.gethostname(),
+        version=__version__,
+    )
+
+
+def _cpus() -> float:
+    limits = [float(len(os.sched_getaffinity(0)))]
+    for folder in _own_cgroups("cpu"):
+        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
+            folder / "cpu.cfs_period_us"
+        )
+        if len(words) == 2 and words[0].isdigit():
+            limits.append(int(words[0]) / int(words[1]))
+    return min(limits)
+
+
+def _mem_bytes() -> int:
+    limits = [psutil.virtual_memory().total]
+    for folder in _own_cgroups("memory"):
+        words = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in words if word.isdigit()]
+    return min(limits)
+
+
+def _own_cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its parents: a container or an allocation may limit any of them."""
+    for line in _words(Path("/proc/self/cgroup")):
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if not controllers or controller in controllers.split(","):
+            root, relative = _CGROUPS / controllers, Path(path.lstrip("/"))
+            yield from (root / part for part in (relative, *relative.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,86 @@
+"""GPUs, as NVML sees them. It creates no CUDA context, so it takes none of their memory."""
+
+import logging
+import os
+from contextlib import suppress
+from typing import Any
+
+from gangrun.model.errors import InvalidError
+from gangrun.model.node import Gpu
+
+log = logging.getLogger(__name__)
+
+
+class Gpus:
+    def __init__(self, wanted: tuple[str, ...] | None) -> None:
+        """`wanted` holds indexes or UUIDs. Without it, those of CUDA_VISIBLE_DEVICES, or else all."""
+        self._handles: dict[str, Any] = {}
+        self.found: list[Gpu] = []
+        self._nvml = _load_nvml() if wanted != () else None
+        inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if self._nvml is None:
+            # With no driver to ask, what the administrator declares is taken on trust.
+            self.found = [Gpu(name) for name in wanted or ()]
+            return
+        count = self._nvml.nvmlDeviceGetCount()
+        if wanted is None and inherited is not None:
+            wanted = tuple(name.strip() for name in inherited.split(",") if name.strip() not in ("", "-1"))
+        for name in [str(index) for index in range(count)] if wanted is None else wanted:
+            try:
+                self._add(name, count)
+            except self._nvml.NVMLError as error:
+                if wanted is not None:
+                    raise InvalidError(
+                        f"Cannot use GPU {name!r} ({error}): `nvidia-smi -L` lists what --gpus can name."
+                    ) from None
+                log.warning("GPU %s is not offered: %s", name, error)
+
+    def problem(self) -> str | None:
+        for name, handle in self._handles.items():
+            nvml: Any = self._nvml
+            try:
+                nvml.nvmlDeviceGetMemoryInfo(handle)
+                with suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_NoPermission):
+                    kind, scope = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+                    if errors := nvml.nvmlDeviceGetTotalEccErrors(handle, kind, scope):
+                        return f"GPU {name} has had {errors} uncorrected memory errors since its last reset"
+            except nvml.NVMLError as error:
+                return f"GPU {name} does not answer: {error}"
+        return None
+
+    def in_use(self) -> set[str]:
+        """Those with a compute process, whoever's."""
+        used = set()
+        for name, handle in self._handles.items():
+            nvml: Any = self._nvml
+            with suppress(nvml.NVMLError):
+                if nvml.nvmlDeviceGetComputeRunningProcesses(handle):
+                    used.add(name)
+        return used
+
+    def _add(self, name: str, count: int) -> None:
+        nvml: Any = self._nvml
+        if name.isdecimal():
+            handle = nvml.nvmlDeviceGetHandleByIndex(int(name))
+        else:
+            # CUDA takes any unique start of a UUID, and NVML only the whole.
+            uuids = [nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index)) for index in range(count)]
+            handle = nvml.nvmlDeviceGetHandleByUUID(next((u for u in uuids if u.startswith(name)), name))
+        mem_bytes = 0
+        with suppress(nvml.NVMLError_NotSupported):  # memory shared with the CPU
+            mem_bytes = nvml.nvmlDeviceGetMemoryInfo(handle).total
+            if not name.startswith("MIG-"):
+                self._handles[name] = handle
+        self.found.append(Gpu(name, nvml.nvmlDeviceGetName(handle), mem_bytes))
+
+
+def _load_nvml() -> Any:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        if os.path.exists("/dev/nvidiactl"):
+            log.warning("This machine has an NVIDIA driver, but NVML does not start: %s", error)
+        return None
+    return pynvml

@@ -1,0 +1,168 @@
+"""The agent's side of a keeper."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import gangrun
+from gangrun.agent.threads import in_thread
+from gangrun.keeper import family
+from gangrun.model.errors import GangError
+
+MARKER = "GANG_RUN_DIR"
+"""Every process of a run inherits it, which finds them even if their keeper is killed."""
+_BOOT = (
+    "import sys; sys.path.append(sys.argv[2]); from gangrun.keeper.main import main; main()  # gang keeper"
+)
+_LONGEST_STATUS = 1 << 27
+
+
+class Tail(msgspec.Struct):
+    text: str = ""
+    traceback_at: float | None = None
+
+
+class Ending(msgspec.Struct):
+    rank: int
+    ranks: int
+    code: int
+    at: float
+    by_keeper: bool
+    oom: bool
+    tails: dict[int, Tail]
+
+
+class Probed(msgspec.Struct):
+    serial: int = 0
+    remarks: dict[int, str] = {}
+
+
+class Status(msgspec.Struct):
+    launched: bool = False
+    signalled: bool = False
+    done: bool = False
+    endings: dict[str, Ending] = {}
+    probed: Probed = msgspec.field(default_factory=Probed)
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    name: str
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    rank: int = -1
+    ranks: int = 0
+    """How many ranks it is or starts; none for a step of the set-up."""
+
+
+class KeeperLink:
+    def __init__(self, folder: Path, on_status: Callable[[], None], on_output: Callable[[], None]) -> None:
+        self._folder, self._on_status, self._on_output = folder, on_status, on_output
+        self._writer: asyncio.StreamWriter | None = None
+        self._listening: asyncio.Task[None] | None = None
+        self._update = asyncio.Event()
+        self.status = Status()
+        self.heard = False
+        self.gone = True
+        """No keeper is connected: none has started, or it has exited."""
+
+    async def start(self) -> None:
+        with socket.socket(socket.AF_UNIX) as listener, self._address() as address:
+            listener.bind(address)
+            listener.listen()
+            home = str(Path(gangrun.__file__).parent.parent)
+            with (self._folder / "keeper.log").open("ab") as log:
+                process = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, str(listener.fileno()), home),
+                    cwd=self._folder,
+                    env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                    stdin=asyncio.subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[listener.fileno()],
+                    start_new_session=True,
+                )
+        await self.attach()
+        await process.wait()
+
+    async def attach(self) -> None:
+        """To a keeper that may have been started by an earlier agent, and may be gone."""
+        try:
+            with self._address() as address:
+                reader, self._writer = await asyncio.open_unix_connection(address, limit=_LONGEST_STATUS)
+        except (FileNotFoundError, ConnectionRefusedError):
+            self._read_saved_status()
+            return
+        self.gone = False
+        self._listening = asyncio.create_task(self._listen(reader, self._writer))
+
+    def detach(self) -> None:
+        if self._listening:
+            self._listening.cancel()
+
+    def send(self, do: str, **fields: Any) -> None:
+        if self._writer is not None and not self.gone:
+            self._writer.write(msgspec.json.encode({"do": do, **fields}) + b"\n")
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Returns when the condition holds, or the keeper is gone."""
+        while not (self.gone or condition()):
+            await self._update.wait()
+
+    async def run(self, plan: Plan) -> Ending:
+        self.send("run", plan=plan)
+        await self.until(lambda: plan.name in self.status.endings)
+        if plan.name not in self.status.endings:
+            raise GangError(f"The job's keeper process died: see {self._folder / 'keeper.log'}.")
+        return self.status.endings[plan.name]
+
+    async def finish(self) -> None:
+        """Returns once nothing that the run started is alive."""
+        await self.until(lambda: self.status.done)
+        while not self.status.done and await in_thread(self._kill_orphans):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+    def _kill_orphans(self) -> bool:
+        marked = [process for process in family.everyone() if process.variable(MARKER) == str(self._folder)]
+        return any([process.send(signal.SIGKILL) for process in marked])  # noqa: C419 (all must be sent)
+
+    async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            with suppress(OSError):
+                while (line := await reader.readline()).endswith(b"\n"):
+                    if line != b"\n":
+                        self.status, self.heard = msgspec.json.decode(line, type=Status), True
+                        self._announce()
+                    self._on_output()
+        finally:
+            writer.close()
+        if not self.status.done:
+            self._read_saved_status()
+        self.gone = True
+        self._announce()
+
+    def _announce(self) -> None:
+        update, self._update = self._update, asyncio.Event()
+        update.set()
+        self._on_status()
+
+    def _read_saved_status(self) -> None:
+        with suppress(OSError, msgspec.DecodeError):
+            self.status = msgspec.json.decode((self._folder / "status").read_bytes(), type=Status)
+
+    @contextmanager
+    def _address(self) -> Iterator[str]:
+        # A socket's path may have 107 bytes, and the data folder's may have more.
+        descriptor = os.open(self._folder, os.O_PATH | os.O_DIRECTORY)
+        try:
+            yield f"/proc/self/fd/{descriptor}/keeper.sock"
+        finally:
+            os.close(descriptor)

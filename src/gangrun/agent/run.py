@@ -1,0 +1,260 @@
+"""One node's share of one attempt, from the order to prepare until its results are delivered."""
+
+import asyncio
+import logging
+import signal
+import time
+from collections.abc import Callable
+from typing import assert_never
+
+import msgspec
+
+from gangrun.agent import autopsy, progress, uploads
+from gangrun.agent.job_folder import JobFolder
+from gangrun.agent.keeper_link import KeeperLink
+from gangrun.agent.preparation import SetupError, Workplace
+from gangrun.agent.readiness import Readiness
+from gangrun.agent.shipping import Shipper
+from gangrun.agent.site import Site
+from gangrun.agent.stop_board import StopBoard
+from gangrun.agent.threads import cancel, in_thread
+from gangrun.model import wire
+from gangrun.model.errors import GangError
+from gangrun.model.job import Cause, CauseKind
+from gangrun.model.wire import Prepare, RankStack, Report, RunPhase
+from gangrun.worker.board import Board
+
+log = logging.getLogger(__name__)
+ORDER_FILE = "order"
+_WATCH_S = 0.5
+
+
+class Run:
+    def __init__(
+        self, site: Site, shipper: Shipper, job: JobFolder, order: Prepare, changed: Callable[["Run"], None]
+    ) -> None:
+        self._site, self.job, self.order = site, job, order
+        self._changed: Callable[[], None] = lambda: changed(self)
+        self.folder = job.attempt(order.run.attempt)
+        self.phase = RunPhase.PREPARING
+        self.exited = asyncio.Event()
+        self.logs_arrived = False
+        self._log = shipper.add(order.run, self.folder / "spool")
+        self._keeper = KeeperLink(self.folder, self._changed, self._log.poke)
+        self._readiness = Readiness(site, order, self.folder, self._changed)
+        self._pace = progress.Pace(order.spec.hang_timeout_s)
+        self._board: StopBoard | None = None
+        self._uploads: uploads.Uploads | None = None
+        self._trouble: Cause | None = None
+        self._stacks: list[RankStack] | None = None
+        self._starting: asyncio.Task[None] | None = None
+        self._uploading: asyncio.Task[str | None] | None = None
+        self._taking_stacks: asyncio.Task[None] | None = None
+        self._kill: wire.Kill | None = None
+
+    async def live(self, in_the_way: list["Run"]) -> None:
+        """`in_the_way` must exit first: they hold the same GPUs, or the same folder."""
+        try:
+            self._lay_out_folder()
+            await self._keeper.start()
+            self._starting = asyncio.create_task(self._start(in_the_way))
+            if self._kill:
+                self._starting.cancel()
+            await asyncio.wait([self._starting])
+        except OSError as error:
+            self._fail(
+                CauseKind.NODE, f"node {self.order.grant.node} could not set up the job's folder: {error}"
+            )
+        await self.see_through()
+
+    async def attach(self) -> None:
+        """Finds out how a run that an earlier agent left stands. Follow with `see_through`."""
+        await self._keeper.attach()
+        await self._keeper.until(lambda: self._keeper.heard)
+        if self._keeper.status.launched:
+            self._watch_ranks(Board(str(self.folder)))
+        else:
+            self._fail(
+                CauseKind.NODE, f"the agent of {self.order.grant.node} restarted while it was preparing"
+            )
+
+    def detach(self) -> None:
+        """The agent is going. The keeper stays."""
+        for task in (self._starting, self._uploading, self._taking_stacks):
+            if task:
+                task.cancel()
+        self._keeper.detach()
+
+    def obey(self, order: wire.RunOrder) -> None:
+        match order:
+            case wire.Prepare() | wire.Probe() | wire.Start():
+                self._readiness.obey(order)
+            case wire.Hold() | wire.StopAt():
+                if self._board:
+                    self._board.obey(
+                        order, ranks_gone=self.phase is not RunPhase.RUNNING or bool(self._exits())
+                    )
+            case wire.Signal():
+                self._keeper.send("signal", signal=int(signal.Signals[self.order.spec.stop_signal]))
+            case wire.Kill():
+                self._obey_kill(order)
+            case wire.TakeStacks():
+                if self.phase is RunPhase.RUNNING and (
+                    self._taking_stacks is None or self._taking_stacks.done()
+                ):
+                    self._taking_stacks = asyncio.create_task(self._take_stacks())
+            case wire.Settled():
+                if self._uploads:
+                    self._uploads.settle(order.serial)
+                return
+            case wire.Forget():
+                return
+            case _:
+                assert_never(order)
+        self._changed()
+
+    def report(self, version: tuple[int, int]) -> Report:
+        board, running = self._board, self.phase is RunPhase.RUNNING
+        return Report(
+            run=self.order.run,
+            version=version,
+            phase=self.phase,
+            offer=self._readiness.offer if self.phase is RunPhase.PREPARING else None,
+            restored=self._readiness.restored,
+            damaged=self._readiness.damaged,
+            dialled=self._readiness.dialled if self.phase is RunPhase.PREPARING else None,
+            trouble=self._trouble,
+            exits=self._exits(),
+            cooperative=board is not None and board.cooperative,
+            counted=board.counted if board else None,
+            missed_stop=board is not None and board.missed,
+            stop_received=self._keeper.status.signalled or (board is not None and board.stop_seen),
+            parts=list(self._uploads.unsettled.values()) if self._uploads else [],
+            stall=self._pace.stall if running else None,
+            stacks=self._stacks if running else None,
+        )
+
+    def _exits(self) -> list[wire.RankExit]:
+        endings, now = self._keeper.status.endings.values(), time.monotonic()
+        return [rank_exit for ending in endings if ending.ranks for rank_exit in autopsy.examine(ending, now)]
+
+    def _lay_out_folder(self) -> None:
+        self.job.output.mkdir(parents=True, exist_ok=True)
+        self.job.undelivered.touch()
+        self.folder.mkdir()
+        (self.folder / "stacks").mkdir()
+        uploads.make_folders(self.folder)
+        (self.folder / ORDER_FILE).write_bytes(msgspec.msgpack.encode(self.order))
+
+    async def _start(self, in_the_way: list["Run"]) -> None:
+        order = self.order
+        try:
+            for other in in_the_way:
+                await other.exited.wait()
+            await cancel(self.job.collecting)  # this run's own collection will cover it
+            self.job.undelivered.touch()
+            workplace = Workplace(self._site, order.spec, self.job, self.folder, self._keeper, self._log.say)
+            layout = await self._readiness.reach(workplace)
+            board = Board.create(str(self.folder), order.first_rank, order.grant.procs)
+            self._keeper.send("launch", plans=workplace.plans(order, layout))
+            self._watch_ranks(board)
+        except (GangError, OSError) as error:
+            self._fail(CauseKind.SETUP, str(error), error.output if isinstance(error, SetupError) else "")
+        except Exception as error:
+            log.exception("Could not prepare job %s", order.run.job)
+            self._fail(CauseKind.SETUP, f"the agent could not prepare the job: {error!r}")
+
+    def _watch_ranks(self, board: Board) -> None:
+        self.phase, self._board = RunPhase.RUNNING, StopBoard(board)
+        self._uploads = uploads.Uploads(
+            self._site, self.order, self.folder, board.header, self._changed, self._log.say
+        )
+        self._uploading = asyncio.create_task(self._uploads.run())
+        self._changed()
+
+    async def see_through(self) -> None:
+        if self.phase is RunPhase.PREPARING:
+            self._keeper.send("end", patience_s=self._kill.patience_s if self._kill else 0)
+        watching = asyncio.create_task(self._watch())
+        try:
+            await self._keeper.until(lambda: self._keeper.status.done)
+        finally:
+            watching.cancel()
+        if self.phase is RunPhase.RUNNING and not self._keeper.status.done:
+            self._fail(
+                CauseKind.NODE,
+                f"the job's keeper on {self.order.grant.node} was killed, or the node rebooted",
+            )
+        await self._keeper.finish()
+        self._readiness.release_ports()
+        await self._flush_checkpoints()
+        self.phase = RunPhase.EXITED
+        self.exited.set()
+        self._changed()
+        await self._deliver()
+        self.phase = RunPhase.DELIVERED
+        self._changed()
+
+    async def _watch(self) -> None:
+        cooperative = False
+        while self._board is not None:
+            moved = self._pace.observe((self._board.activity, self._log.size()))
+            if moved:
+                self._stacks = None
+            if moved or cooperative != self._board.cooperative:
+                cooperative = self._board.cooperative
+                self._changed()
+            await asyncio.sleep(_WATCH_S)
+
+    async def _take_stacks(self) -> None:
+        self._stacks = await progress.take_stacks(self._keeper, self.folder / "stacks")
+        self._changed()
+
+    def _obey_kill(self, order: wire.Kill) -> None:
+        self._kill = order
+        if self._starting:
+            self._starting.cancel()
+        if self.phase is RunPhase.RUNNING:
+            self._keeper.send("end", patience_s=order.patience_s)
+        if self._uploading:
+            asyncio.get_running_loop().call_later(order.uploads_s, self._uploading.cancel)
+
+    async def _flush_checkpoints(self) -> None:
+        if self._uploads is None or self._uploading is None:
+            return
+        self._uploads.finish()
+        await asyncio.wait([self._uploading])
+        if not self._uploading.cancelled() and (
+            error := self._uploading.exception() or self._uploading.result()
+        ):
+            self._fail(CauseKind.CHECKPOINT, str(error))
+
+    async def _deliver(self) -> None:
+        await cancel(self.job.collecting)
+        collecting = self.job.collecting = asyncio.create_task(self._collect())
+        try:
+            await asyncio.wait([collecting])
+        finally:
+            collecting.cancel()
+        self.logs_arrived = await self._log.close()
+
+    async def _collect(self) -> None:
+        site, job = self._site, self.job
+        try:
+            skipped = await site.patiently(lambda: in_thread(job.collect, site.connection, self.order))
+        except (GangError, OSError) as error:
+            self._log.say(
+                f"Warning: the results were not delivered, and stay on this node in {job.path}. {error}"
+            )
+            return
+        if skipped:
+            self._log.say(
+                f"Warning: {', '.join(skipped[:5])} could not be read, and stay on this node in {job.path}."
+            )
+        else:
+            job.undelivered.unlink(missing_ok=True)
+
+    def _fail(self, kind: CauseKind, message: str, detail: str = "") -> None:
+        if self._trouble is None:
+            self._trouble = Cause(kind=kind, node=self.order.grant.node, message=message, detail=detail)
+            self._changed()

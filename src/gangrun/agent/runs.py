@@ -1,0 +1,150 @@
+"""All the runs and job folders on a node."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gangrun.agent.job_folder import JobFolder, remove
+from gangrun.agent.keeper_link import KeeperLink
+from gangrun.agent.preparation import Workplace
+from gangrun.agent.run import ORDER_FILE, Run
+from gangrun.agent.shipping import Shipper
+from gangrun.agent.site import Site
+from gangrun.agent.threads import in_thread
+from gangrun.model.errors import GangError
+from gangrun.model.wire import Prefetch, Prepare, RunId, RunPhase
+
+log = logging.getLogger(__name__)
+_REMEMBERED = 10_000
+
+
+class Runs:
+    def __init__(
+        self,
+        site: Site,
+        shipper: Shipper,
+        spawn: Callable[[Coroutine[Any, Any, None]], None],
+        changed: Callable[[Run], None],
+    ) -> None:
+        self._site, self._shipper, self._spawn, self._changed = site, shipper, spawn, changed
+        data = site.settings.data
+        self._jobs_path, self._ahead_path, self._trash_path = (
+            data / "jobs",
+            data / "ahead",
+            data / "jobs/.trash",
+        )
+        self.by_id: dict[RunId, Run] = {}
+        self.folders: dict[RunId, JobFolder] = {}
+        self._forgotten: dict[RunId, None] = {}
+        self._building_ahead = asyncio.Lock()
+
+    @property
+    def alive(self) -> list[Run]:
+        return [run for run in self.by_id.values() if run.phase < RunPhase.EXITED]
+
+    async def adopt(self) -> None:
+        """Takes over what an earlier agent left, before the server hears of this one."""
+        await in_thread(remove, self._trash_path)
+        for path in sorted(self._ahead_path.glob("*")):
+            keeper = KeeperLink(path, _nothing, _nothing)
+            await keeper.attach()
+            await self._end_building_ahead(keeper, path)
+        for path in sorted(self._jobs_path.glob("[!.]*-*")):
+            job_id, _, uid = path.name.rpartition("-")
+            job = self._folder_of(RunId(job_id, uid, 0))
+            for order_file in sorted(path.glob(f"attempt_*/{ORDER_FILE}")):
+                try:
+                    order = msgspec.msgpack.decode(order_file.read_bytes(), type=Prepare)
+                except msgspec.DecodeError:
+                    self._discard(order_file.parent)  # cut short, so its keeper was never started
+                    continue
+                run = self.by_id[order.run] = Run(self._site, self._shipper, job, order, self._changed)
+                await run.attach()
+                log.info("Adopted attempt %d of job %s.", order.run.attempt, job_id)
+                self._spawn(run.see_through())
+
+    def begin(self, order: Prepare) -> None:
+        if order.run in self._forgotten:
+            return
+        log.info("Preparing attempt %d of job %s.", order.run.attempt, order.run.job)
+        job = self._folder_of(order.run)
+        job.unwanted = False
+        gpus = set(order.grant.gpus)
+        in_the_way = [run for run in self.alive if run.job is job or gpus.intersection(run.order.grant.gpus)]
+        self._discard(job.attempt(order.run.attempt))
+        run = self.by_id[order.run] = Run(self._site, self._shipper, job, order, self._changed)
+        self._spawn(run.live(in_the_way))
+
+    def forget(self, run_id: RunId) -> None:
+        run = self.by_id.get(run_id)
+        if run is None or run.phase is not RunPhase.DELIVERED:
+            return
+        log.info("Attempt %d of job %s has ended.", run_id.attempt, run_id.job)
+        del self.by_id[run_id]
+        self._forgotten[run_id] = None
+        if len(self._forgotten) > _REMEMBERED:
+            del self._forgotten[next(iter(self._forgotten))]
+        if run.logs_arrived:
+            self._discard(run.folder)
+        else:
+            log.warning("The server lacks the end of the log in %s; the next start sends it.", run.folder)
+        self._drop_if_done(run.job)
+
+    def drop_folder(self, folder_id: RunId) -> None:
+        if job := self.folders.get(folder_id):
+            job.unwanted = True
+            self._drop_if_done(job)
+
+    async def build_ahead(self, order: Prefetch) -> None:
+        if order.spec.snapshot is None and order.spec.python is not None:
+            return
+        async with self._building_ahead:
+            job = JobFolder(self._ahead_path, order.run)
+            keeper = KeeperLink(job.path, _nothing, _nothing)
+            try:
+                job.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                await keeper.start()
+                await Workplace(self._site, order.spec, job, job.path, keeper, _nothing).build_ahead()
+            except (GangError, OSError) as error:
+                log.info(
+                    "Could not build ahead for job %s, which will try for itself: %s", order.run.job, error
+                )
+            await self._end_building_ahead(keeper, job.path)
+
+    async def _end_building_ahead(self, keeper: KeeperLink, path: Path) -> None:
+        keeper.send("end", patience_s=0)
+        await keeper.finish()
+        await in_thread(remove, path)
+
+    def _folder_of(self, run_id: RunId) -> JobFolder:
+        folder = JobFolder(self._jobs_path, run_id)
+        return self.folders.setdefault(folder.id, folder)
+
+    def _drop_if_done(self, job: JobFolder) -> None:
+        if not job.unwanted or any(run.job is job for run in self.by_id.values()):
+            return
+        del self.folders[job.id]
+        if job.undelivered.exists() or any(job.path.glob(f"attempt_*/{ORDER_FILE}")):
+            log.warning("Keeping %s, as not all of it has reached the server.", job.path)
+        else:
+            self._discard(job.path)
+
+    def _discard(self, path: Path) -> None:
+        """Gone from its place at once, and deleted in the background."""
+        try:
+            self._trash_path.mkdir(exist_ok=True)
+            path = path.rename(self._trash_path / uuid.uuid4().hex)
+        except FileNotFoundError:
+            return
+        except OSError:
+            remove(path)  # on a full disk even a rename may fail
+        self._spawn(in_thread(remove, path))
+
+
+def _nothing(*_: object) -> None:
+    pass

@@ -1,0 +1,24 @@
+"""How an agent is set up."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSettings:
+    data: Path
+    name: str
+    server: str
+    token: str
+    queues: tuple[str, ...] = ("default",)
+    labels: dict[str, str] = field(default_factory=dict)
+    # None means: detect.
+    cpus: float | None = None
+    mem_bytes: int | None = None
+    gpus: tuple[str, ...] | None = None
+
+    interfaces: tuple[str, ...] = ()
+    """Shell-style patterns; none means all."""
+    ports: range | None = None
+    health_check: str | None = None
+    health_interval_s: float = 10.0

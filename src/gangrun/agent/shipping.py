@@ -1,0 +1,127 @@
+"""Spools go to the server on a connection of their own, acknowledged by offset, so each line arrives once."""
+
+import asyncio
+import logging
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from websockets.asyncio.client import ClientConnection
+
+from gangrun.agent.site import Site
+from gangrun.agent.sockets import LINK_ERRORS, open_socket
+from gangrun.agent.threads import wait_for_event
+from gangrun.keeper import spool
+from gangrun.model.wire import LOGS_PATH, LogAck, LogChunk, RunId
+
+log = logging.getLogger(__name__)
+_CHUNK_BYTES = 512 << 10
+_ANSWER_S = 30.0
+_RETRY_S = 0.5
+_REFUSED_S = 60.0
+"""How long the end of a job waits for a server that cannot store its last lines."""
+
+
+class Shipment:
+    """One run's spool."""
+
+    def __init__(self, run: RunId, path: Path, wake: asyncio.Event) -> None:
+        self.run, self._path, self._wake = run, path, wake
+        self.offset: int | None = None
+        self.closing = False
+        self.refused_since: float | None = None
+        self.arrived: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+
+    def poke(self) -> None:
+        self._wake.set()
+
+    def say(self, text: str) -> None:
+        """Adds a line of the agent's own to the job's log."""
+        lines = f"{text}\n".encode(errors="replace")
+        with suppress(OSError), self._path.open("ab", buffering=0) as file:
+            spool.append(file.fileno(), spool.frame(time.time(), spool.NO_RANK, spool.NOTE, lines))
+        self.poke()
+
+    async def close(self) -> bool:
+        """Nothing more will be written. Returns whether the server has all of it."""
+        self.closing = True
+        self.poke()
+        return await asyncio.shield(self.arrived)
+
+    def size(self) -> int:
+        try:
+            return self._path.stat().st_size
+        except OSError:
+            return 0
+
+    def unsent(self) -> bytes:
+        if self.offset is None or self.size() <= self.offset:
+            return b""
+        with self._path.open("rb", buffering=0) as file:
+            data = os.pread(file.fileno(), _CHUNK_BYTES, self.offset)
+            if len(data) == _CHUNK_BYTES and not spool.whole_length(data):
+                data = os.pread(
+                    file.fileno(), spool.HEADER.size + spool.HEADER.unpack_from(data)[0], self.offset
+                )
+        return data[: spool.whole_length(data)]
+
+
+class Shipper:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._wake = asyncio.Event()
+        self._open: list[Shipment] = []
+
+    def add(self, run: RunId, path: Path) -> Shipment:
+        self._open.append(shipment := Shipment(run, path, self._wake))
+        self._wake.set()
+        return shipment
+
+    async def run(self) -> None:
+        while True:
+            while not self._open:
+                await wait_for_event(self._wake, None)
+            await self._site.online.wait()
+            try:
+                async with await open_socket(self._site, LOGS_PATH) as socket:
+                    await self._ship(socket)
+            except LINK_ERRORS as error:
+                log.debug("The logs connection dropped: %s", error)
+                await asyncio.sleep(_RETRY_S)
+
+    async def _ship(self, socket: ClientConnection) -> None:
+        for shipment in self._open:
+            shipment.offset = None
+        while True:
+            self._wake.clear()
+            # A chunk from each in turn, so that one flood does not starve the rest.
+            moved = [await self._ship_one(socket, shipment) for shipment in list(self._open)]
+            if not any(moved):
+                refused = any(shipment.refused_since for shipment in self._open)
+                await (asyncio.sleep(_RETRY_S) if refused else self._wake.wait())
+
+    async def _ship_one(self, socket: ClientConnection, shipment: Shipment) -> bool:
+        closing, frames = shipment.closing, shipment.unsent()
+        last = closing and shipment.offset is not None and not frames
+        if shipment.offset is not None and not frames and not last:
+            return False
+        offset, node = shipment.offset or 0, self._site.settings.name
+        async with asyncio.timeout(_ANSWER_S):
+            chunk = LogChunk(run=shipment.run, node=node, offset=offset, frames=frames, last=last)
+            await socket.send(msgspec.msgpack.encode(chunk))
+            ack = msgspec.msgpack.decode(await socket.recv(decode=False), type=LogAck)
+        shipment.offset = ack.offset
+        if ack.error is None:
+            shipment.refused_since = None
+        elif shipment.refused_since is None:
+            shipment.refused_since = time.monotonic()
+            log.warning("The server cannot store the log of job %s: %s", shipment.run.job, ack.error)
+        hopeless = (
+            shipment.refused_since is not None and time.monotonic() - shipment.refused_since > _REFUSED_S
+        )
+        if (last and ack.error is None and ack.offset >= offset) or (closing and hopeless):
+            self._open.remove(shipment)
+            shipment.arrived.set_result(not hopeless)
+        return ack.error is None

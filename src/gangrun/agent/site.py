@@ -1,0 +1,52 @@
+"""What all runs on a node share."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from gangrun.agent import lending, variables
+from gangrun.agent.environments import Environments
+from gangrun.agent.network import Ports
+from gangrun.agent.settings import AgentSettings
+from gangrun.model.errors import UnreachableError
+from gangrun.model.spec import JobSpec
+from gangrun.transport.connection import Connection
+
+T = TypeVar("T")
+_TRIES_WHILE_ONLINE = 4
+
+
+class Site:
+    def __init__(self, settings: AgentSettings) -> None:
+        self.settings = settings
+        self.connection = Connection(settings.server, settings.token)
+        self.ports = Ports(settings.ports)
+        self.environments = Environments(settings.data / "environments")
+        self.blob_cache = settings.data / "blobs"
+        self.lent = lending.lend(settings.data)
+        self.online = asyncio.Event()
+        """Set while the control connection is up."""
+
+    def inherited(self, spec: JobSpec | None = None) -> dict[str, str]:
+        environ = os.environ if spec is None or spec.base_env is None else spec.base_env
+        # JSON, which carries them to the keeper, has no way to write bytes that are not UTF-8.
+        text = {name: value for name, value in environ.items() if _is_text(name + value)}
+        return variables.cleaned(text, self.settings.token)
+
+    async def patiently(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Waits out the server's absence. What stays unreachable while the server answers is an error."""
+        failures = 0
+        while True:
+            try:
+                return await work()
+            except UnreachableError:
+                await asyncio.sleep(0.5 * 2**failures)
+                failures = failures + 1 if self.online.is_set() else 0
+                if failures > _TRIES_WHILE_ONLINE:
+                    raise
+                await self.online.wait()
+
+
+def _is_text(text: str) -> bool:
+    return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)

@@ -1,0 +1,27 @@
+"""WebSockets to the server. Agents always dial out, so nodes need no open port for control."""
+
+import msgspec
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import WebSocketException
+
+from gangrun.agent.site import Site
+from gangrun.agent.threads import in_thread
+from gangrun.model.errors import GangError
+
+LINK_ERRORS = (OSError, EOFError, WebSocketException, GangError, msgspec.DecodeError)
+_OPEN_S = 10.0
+
+
+async def open_socket(site: Site, path: str) -> ClientConnection:
+    url, tls, headers = await in_thread(site.connection.socket_target, path)
+    return await connect(
+        url,
+        ssl=tls,
+        additional_headers=headers,
+        proxy=None,
+        compression=None,
+        ping_interval=None,
+        max_size=None,
+        open_timeout=_OPEN_S,
+        close_timeout=1,
+    )

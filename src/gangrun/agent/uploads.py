@@ -1,0 +1,188 @@
+"""Taking the ranks' finished checkpoint parts to the store."""
+
+import asyncio
+import os
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from gangrun.agent.job_folder import remove
+from gangrun.agent.preparation import store_for
+from gangrun.agent.site import Site
+from gangrun.agent.threads import abandonment_check, in_thread, wait_for_event
+from gangrun.model.errors import GangError, UnreachableError
+from gangrun.model.files import CheckpointId, CheckpointPart, FileEntry, checkpoint_key
+from gangrun.model.wire import Prepare
+from gangrun.transport.blobs import digest_file
+from gangrun.transport.stores import Store
+from gangrun.worker import board
+from gangrun.worker.parts import PartFolders, PartName, parts_in
+
+_AT_ONCE = 4
+_MOST_UNSETTLED = 64
+"""For each rank. They pile up only when some rank never enters `checkpoint()`."""
+_RETRY_S = 1.0
+_STUCK_S = 30.0
+_GIVE_UP_S = 20.0
+"""After the ranks have exited: how long a store may keep refusing while the server can be reached."""
+
+
+def make_folders(run_folder: Path) -> None:
+    folders = PartFolders(run_folder)
+    for folder in (folders.writing, folders.ready, folders.sending, folders.restored, _sent(folders)):
+        folder.mkdir(parents=True)
+    os.mkfifo(folders.doorbell)
+
+
+def _sent(folders: PartFolders) -> Path:
+    return folders.ready.with_name("sent")
+
+
+class Uploads:
+    def __init__(
+        self,
+        site: Site,
+        order: Prepare,
+        run_folder: Path,
+        header: memoryview,
+        changed: Callable[[], None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._site, self._order, self._header, self._changed, self._say = site, order, header, changed, say
+        self._folders = PartFolders(run_folder)
+        self._wake = asyncio.Event()
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._sending: dict[int, asyncio.Task[None]] = {}
+        """By rank: each rank's parts go one at a time, in order."""
+        self._moved_at = time.monotonic()
+        self._failing_since: float | None = None
+        self._last_error = ""
+        self._settled = 0
+        self._no_more = False
+        self.unsettled: dict[PartName, CheckpointPart] = {}
+        for name in parts_in(_sent(self._folders)):
+            with suppress(msgspec.DecodeError):
+                record = (_sent(self._folders) / str(name)).read_bytes()
+                self.unsettled[name] = msgspec.json.decode(record, type=CheckpointPart)
+
+    async def run(self) -> str | None:
+        """Until `finish`, and then until nothing is pending. Returns the error if it had to give up."""
+        loop = asyncio.get_running_loop()
+        doorbell = os.open(self._folders.doorbell, os.O_RDWR | os.O_NONBLOCK)
+        loop.add_reader(doorbell, self._answer, doorbell)
+        try:
+            while self._dispatch() or not self._no_more:
+                now = time.monotonic()
+                if self._failing_since is None and now - self._moved_at < _STUCK_S:
+                    self._header[board.UPLOADS_MOVED_MS] = board.now_ms()
+                elif self._failing_since is not None and not self._site.online.is_set():
+                    self._failing_since = now
+                elif (
+                    self._failing_since is not None
+                    and self._no_more
+                    and now - self._failing_since > _GIVE_UP_S
+                ):
+                    return self._last_error
+                await wait_for_event(self._wake, _RETRY_S if self._sending else None)
+            return None
+        finally:
+            loop.remove_reader(doorbell)
+            os.close(doorbell)
+            for task in self._sending.values():
+                task.cancel()
+
+    def finish(self) -> None:
+        self._no_more = True
+        self._wake.set()
+
+    def settle(self, serial: int) -> None:
+        self._settled = max(self._settled, serial)
+        self._forget([name for name in self.unsettled if name.serial <= serial])
+
+    def _answer(self, doorbell: int) -> None:
+        os.read(doorbell, 4096)
+        self._wake.set()
+
+    def _dispatch(self) -> bool:
+        """Returns whether anything is on its way."""
+        for rank, task in list(self._sending.items()):
+            if task.done():
+                del self._sending[rank]
+                task.result()
+        folders = self._folders
+        for folder in (folders.sending, folders.ready):  # an earlier agent may have left some in `sending`
+            for name in parts_in(folder):
+                if name.rank not in self._sending:
+                    with suppress(FileNotFoundError):  # the rank has just dropped it
+                        (folder / str(name)).rename(folders.sending / str(name))
+                        self._moved_at = time.monotonic()
+                        task = self._sending[name.rank] = asyncio.create_task(self._send(name))
+                        task.add_done_callback(lambda _: self._wake.set())
+        return bool(self._sending)
+
+    async def _send(self, name: PartName) -> None:
+        folder = self._folders.sending / str(name)
+        while True:
+            try:
+                async with self._turns:
+                    part = await in_thread(self._put, name, folder)
+                break
+            except (GangError, OSError) as error:
+                self._note_failure(name, error)
+                await asyncio.sleep(_RETRY_S)
+        self._failing_since = None
+        # Out of `sending` first: a part that is half deleted must never be sent as if it were whole.
+        spent = folder.rename(self._folders.writing / f"spent-{name}")
+        if name.serial > self._settled:
+            with suppress(OSError):  # only a restarted agent would miss it
+                (_sent(self._folders) / str(name)).write_bytes(msgspec.json.encode(part))
+            self.unsettled[name] = part
+            self._forget(
+                sorted(other for other in self.unsettled if other.rank == name.rank)[:-_MOST_UNSETTLED]
+            )
+            self._changed()
+        await in_thread(remove, spent)
+
+    def _note_failure(self, name: PartName, error: Exception) -> None:
+        self._header[board.UPLOADS_MOVED_MS] = 0
+        self._last_error = f"The checkpoint at step {name.step} could not be stored. {error}"
+        if self._failing_since is None:
+            self._failing_since = time.monotonic()
+            if not (isinstance(error, UnreachableError) and self._order.spec.checkpoint_store == "server"):
+                self._say(f"Warning: {self._last_error} Training goes on, and storing is tried again.")
+
+    def _forget(self, names: list[PartName]) -> None:
+        for name in names:
+            del self.unsettled[name]
+            (_sent(self._folders) / str(name)).unlink(missing_ok=True)
+
+    @cached_property
+    def _store(self) -> Store:
+        return store_for(self._site, self._order.spec, self._order.spec.checkpoint_store)
+
+    def _put(self, name: PartName, folder: Path) -> CheckpointPart:
+        check_wanted = abandonment_check()
+
+        def moved() -> None:
+            self._moved_at = time.monotonic()
+            check_wanted()
+
+        checkpoint = CheckpointId(self._order.run.attempt, name.serial)
+        files = []
+        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+            status = path.stat()
+            relative = os.fsencode(path.relative_to(folder)).decode(errors="backslashreplace")
+            entry = FileEntry(
+                relative, digest_file(path), status.st_size, bool(status.st_mode & stat.S_IXUSR)
+            )
+            moved()
+            self._store.put(
+                checkpoint_key(self._order.store_prefix, checkpoint, name.rank, relative), path, entry, moved
+            )
+            files.append(entry)
+        return CheckpointPart(name.serial, name.step, name.rank, files)

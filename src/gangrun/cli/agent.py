@@ -1,0 +1,157 @@
+"""`gang agent`."""
+
+import os
+import re
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from gangrun.cli.context import configured_login, duration, server_options
+from gangrun.model.errors import InvalidError
+
+if TYPE_CHECKING:
+    from gangrun.agent.settings import AgentSettings
+
+
+@click.command()
+@click.option(
+    "--data", type=click.Path(path_type=Path), metavar="DIR", help="[default: GANG_HOME/agents/NAME]"
+)
+@click.option("--name", metavar="NAME", help="The node's name.  [default: the host's]")
+@click.option(
+    "-q", "--queue", "queues", multiple=True, metavar="NAME", help="Repeatable.  [default: default]"
+)
+@click.option(
+    "--label", "labels", multiple=True, metavar="KEY=VALUE", help="For --require and --within. Repeatable."
+)
+@click.option(
+    "--cpus", type=click.FloatRange(0.001, 100_000), metavar="N", help="CPUs to offer.  [default: all]"
+)
+@click.option("--mem", metavar="SIZE", help="Memory to offer, such as 64G.  [default: all]")
+@click.option(
+    "--gpus", metavar="LIST", help="GPUs to offer, by index or UUID, such as 0,1; or none.  [default: all]"
+)
+@click.option(
+    "--interface", "interfaces", multiple=True, metavar="NAME", help="Offer peers only this one. Repeatable."
+)
+@click.option("--ports", metavar="FROM-TO", help="Take the ports that peers dial from this range.")
+@click.option(
+    "--health-check", metavar="CMD", help="While this shell command fails, the node takes no new jobs."
+)
+@click.option(
+    "--health-interval",
+    type=duration,
+    metavar="TIME",
+    default="10s",
+    show_default=True,
+    help="Between health checks.",
+)
+@server_options
+def agent(
+    data: Path | None,
+    name: str | None,
+    queues: tuple[str, ...],
+    labels: tuple[str, ...],
+    cpus: float | None,
+    mem: str | None,
+    gpus: str | None,
+    interfaces: tuple[str, ...],
+    ports: str | None,
+    health_check: str | None,
+    health_interval: float,
+) -> None:
+    """Offer this machine to a cluster as a node.
+
+    It needs no root, and dials out to the server. SIGTERM or Ctrl-C stops its jobs together, so that they
+    carry on elsewhere. If it is killed instead they keep running, and it adopts them when started again.
+
+    \b
+    Examples:
+      GANG_TOKEN=... gang agent --server https://head:7411
+      gang agent --queue gpu --label rack=a --gpus 0,1
+      gang agent --interface ib0 --ports 29400-29599
+    """
+    from gangrun.agent.settings import AgentSettings
+    from gangrun.client.settings import gang_home
+    from gangrun.model.units import parse_size
+
+    login = configured_login()
+    if login is None:
+        raise InvalidError(
+            "An agent needs a server: use the line that `gang server` printed, with its token."
+        )
+    name = _checked_name(socket.gethostname() if name is None else name, "--name")
+    settings = AgentSettings(
+        data=(data or gang_home(os.environ) / "agents" / name).expanduser().resolve(),
+        name=name,
+        server=login.server,
+        token=login.token,
+        queues=tuple(_checked_name(queue, "--queue") for queue in _items(queues) or ["default"]),
+        labels=dict(map(_label, labels)),
+        cpus=cpus,
+        mem_bytes=None if mem is None else parse_size(mem),
+        gpus=None if gpus is None else _items([] if gpus.strip().lower() == "none" else [gpus]),
+        interfaces=_items(interfaces),
+        ports=None if ports is None else _port_range(ports),
+        health_check=health_check,
+        health_interval_s=max(0.1, health_interval),
+    )
+    _serve(settings)
+
+
+def _serve(settings: "AgentSettings") -> None:
+    import asyncio
+    import logging
+    import signal
+    from contextlib import suppress
+
+    from gangrun.agent.agent import serve
+
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("gangrun").setLevel(logging.INFO)
+
+    async def main() -> None:
+        leave = asyncio.Event()
+        serving = asyncio.create_task(serve(settings, leave))
+        for signum in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(
+                signum, lambda: serving.cancel() if leave.is_set() else leave.set()
+            )
+        with suppress(asyncio.CancelledError):
+            await serving
+
+    asyncio.run(main())
+
+
+def _items(values: tuple[str, ...] | list[str]) -> tuple[str, ...]:
+    """Options may be repeated, or hold a comma list."""
+    return tuple(dict.fromkeys(item.strip() for value in values for item in value.split(",") if item.strip()))
+
+
+def _checked_name(name: str, option: str) -> str:
+    import msgspec
+
+    from gangrun.model.spec import Name
+
+    try:
+        return str(msgspec.convert(name, Name))
+    except msgspec.ValidationError:
+        raise InvalidError(
+            f"{name!r} will not do for {option}: use letters, digits, '.', '_' and '-'."
+        ) from None
+
+
+def _label(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key.strip() and equals):
+        raise InvalidError(f"{text!r} is not a label: write it like rack=a.")
+    return key.strip(), value.strip()
+
+
+def _port_range(text: str) -> range:
+    bounds = re.fullmatch(r"\s*([0-9]{1,5})\s*[-:]\s*([0-9]{1,5})\s*", text)
+    if bounds is None or not 0 < int(bounds[1]) <= int(bounds[2]) - 2 <= 65533:
+        raise InvalidError(f"{text!r} is not a range of three or more ports: write it like 29400-29599.")
+    return range(int(bounds[1]), int(bounds[2]) + 1)

@@ -1,0 +1,1 @@
+"""From a gang's layout to the processes that one node starts, and their variables."""

@@ -1,0 +1,95 @@
+"""The processes that a keeper starts itself, and how they ended."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+from typing import Any
+
+from gangrun.keeper import spool
+from gangrun.keeper.output import Spool, Stream, Tail
+
+OOM_SAMPLE_S = 5.0
+
+
+class OomWatch:
+    """The kernel only counts its out-of-memory kills. A SIGKILL is one if the count rose just before."""
+
+    def __init__(self) -> None:
+        self._earlier = self._latest = self._count()
+        self._sampled_at = time.monotonic()
+
+    def sample(self) -> None:
+        if time.monotonic() - self._sampled_at >= OOM_SAMPLE_S:
+            self._earlier, self._latest, self._sampled_at = self._latest, self._count(), time.monotonic()
+
+    def struck_lately(self) -> bool:
+        return self._count() > self._earlier
+
+    @staticmethod
+    def _count() -> int:
+        try:
+            with open("/proc/vmstat", "rb") as file:
+                found = re.search(rb"^oom_kill (\d+)", file.read(), re.MULTILINE)
+        except OSError:
+            return 0
+        return int(found[1]) if found else 0
+
+
+class Child:
+    def __init__(self, plan: dict[str, Any], sink: Spool) -> None:
+        self.name: str = plan["name"]
+        self.rank: int = plan["rank"]
+        self.ranks: int = plan["ranks"]
+        self.pid: int | None = None
+        self.ending: dict[str, Any] | None = None
+        self._tails: dict[int, Tail] = {}
+        self.streams: dict[int, Stream] = {}
+        """By the descriptor to read from."""
+        tagged = self.ranks if self.ranks > 1 else 0
+        write_ends = []
+        for kind in (spool.STDOUT, spool.STDERR):
+            read_end, write_end = os.pipe()
+            os.set_blocking(read_end, False)
+            self.streams[read_end] = Stream(sink, kind, self.rank, tagged, self._tails)
+            write_ends.append(write_end)
+        try:
+            # Kept, or its finalizer would reap the child behind the keeper's back.
+            self._process = subprocess.Popen(
+                plan["argv"],
+                env=plan["env"],
+                cwd=plan["cwd"],
+                stdin=subprocess.DEVNULL,
+                stdout=write_ends[0],
+                stderr=write_ends[1],
+                start_new_session=True,
+            )
+            self.pid = self._process.pid
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            os.write(write_ends[1], os.fsencode(f"Cannot run {plan['argv'][0]}: {reason}\n"))
+        finally:
+            for write_end in write_ends:
+                os.close(write_end)
+
+    def record_end(self, code: int, *, by_keeper: bool, oom: OomWatch) -> None:
+        """`code` is negative for a signal."""
+        for stream in self.streams.values():
+            stream.flush()
+        if self.pid is not None:
+            self._process.returncode = code
+        tails = {
+            str(local_rank): {"text": tail.text.decode(errors="replace"), "traceback_at": tail.traceback_at}
+            for local_rank, tail in self._tails.items()
+        }
+        maybe_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL) or (code != 0 and self.ranks > 1)
+        self.ending = {
+            "rank": self.rank,
+            "ranks": self.ranks,
+            "code": code,
+            "at": time.monotonic(),
+            "by_keeper": by_keeper,
+            "oom": maybe_killed and oom.struck_lately(),
+            "tails": tails if code else {},
+        }

@@ -1,0 +1,132 @@
+"""Finding and signalling a job's processes, and no others."""
+
+import os
+import re
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+STACK_SIGNAL = getattr(signal, "SIGRTMIN", 34) + 11
+
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "csh", "tcsh"}
+_PASS_THROUGH = {"env", "time", "timeout", "nice", "stdbuf", "sudo", "make", "uv", "xargs", "flock", "script"}
+_LAUNCHERS = {
+    *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
+    *("accelerate", "accelerate.commands.launch", "deepspeed", "deepspeed.launcher.launch"),
+    *("conda", "mamba", "micromamba", "poetry", "pdm", "hatch", "pixi"),
+}
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    state: str
+    born: int
+    """With the pid, this names one process for ever."""
+
+    def read(self, name: str) -> bytes:
+        try:
+            with open(f"/proc/{self.pid}/{name}", "rb") as file:
+                return file.read()
+        except OSError:
+            return b""
+
+    def variable(self, name: str) -> str | None:
+        prefix = f"{name}=".encode()
+        values = (
+            item[len(prefix) :] for item in self.read("environ").split(b"\0") if item.startswith(prefix)
+        )
+        return next((os.fsdecode(value) for value in values), None)
+
+    def catches(self, signum: int) -> bool:
+        mask = re.search(rb"SigCgt:\s*([0-9a-f]+)", self.read("status"))
+        return mask is not None and bool(int(mask[1], 16) >> (signum - 1) & 1)
+
+    def alive(self) -> bool:
+        now = look_up(self.pid)
+        return now is not None and now.born == self.born and now.state != "Z"
+
+    def send(self, signum: int) -> bool:
+        """Signals this very process, never a later one with its pid."""
+        try:
+            descriptor = os.pidfd_open(self.pid)
+        except ProcessLookupError:
+            return False
+        except (OSError, AttributeError):
+            descriptor = None  # an old kernel, a sandbox, or a Python built without it
+        try:
+            now = look_up(self.pid)
+            if now is None or now.born != self.born:
+                return False
+            if descriptor is None:
+                os.kill(self.pid, signum)
+            else:
+                signal.pidfd_send_signal(descriptor, signum)
+            return True
+        except (ProcessLookupError, PermissionError):
+            return False
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+
+def look_up(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        return Process(pid, int(fields[1]), fields[0].decode(), int(fields[19]))
+    except (OSError, IndexError):
+        return None
+
+
+def everyone() -> Iterator[Process]:
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (process := look_up(int(name))):
+            yield process
+
+
+class Family:
+    """The process tree at one moment."""
+
+    def __init__(self) -> None:
+        self._by_pid = {process.pid: process for process in everyone()}
+        self._children: dict[int, list[Process]] = {}
+        for process in self._by_pid.values():
+            self._children.setdefault(process.parent, []).append(process)
+
+    def descendants(self, pid: int) -> list[Process]:
+        found = list(self._children.get(pid, ()))
+        for process in found:
+            found += self._children.get(process.pid, ())
+        return found
+
+    def trainers(self, root: int) -> list[Process]:
+        """The processes that do a rank's work: below any shells and launchers, above any data loaders.
+
+        If Python is among them, only Python, so that a `tee` or a shell's later steps are left alone.
+        """
+        line = [self._by_pid[root]] if root in self._by_pid else []
+        for process in line:
+            if _wraps(process):
+                line += self._children.get(process.pid, ())
+        return [process for process in line if _is_python(process) and not _wraps(process)] or line
+
+
+def _program(process: Process) -> str:
+    with suppress(OSError):
+        return os.path.basename(os.readlink(f"/proc/{process.pid}/exe"))
+    return ""
+
+
+def _is_python(process: Process) -> bool:
+    return _program(process).startswith(("python", "pypy"))
+
+
+def _wraps(process: Process) -> bool:
+    words = [os.fsdecode(word) for word in process.read("cmdline").split(b"\0")]
+    if _is_python(process):
+        target = next((word for word in words[1:] if not word.startswith("-")), "")
+        return os.path.basename(target) in _LAUNCHERS
+    names = {_program(process), os.path.basename(words[0]).lstrip("-")}
+    return not names.isdisjoint(_SHELLS | _PASS_THROUGH | _LAUNCHERS)

@@ -1,0 +1,272 @@
+"""The keeper's loop. It takes commands from whichever agent is connected, and needs none to carry on.
+
+Commands and statuses are lines of JSON on a Unix socket; an empty line says that the spool has grown. An
+agent may be a newer release than the keeper that it finds, so fields are only ever added.
+"""
+
+import ctypes
+import json
+import os
+import selectors
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from gangrun.keeper.children import OOM_SAMPLE_S, Child, OomWatch
+from gangrun.keeper.family import STACK_SIGNAL, Family, Process
+from gangrun.keeper.output import Spool, Stream
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LEFTOVER_PATIENCE_S = 2.0
+_LOOK_AGAIN_S = 0.05
+_READ_BYTES = 1 << 16
+_CANNOT_RUN = 127
+
+
+class Keeper:
+    def __init__(self, listener: socket.socket) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._spool = Spool("spool")
+        self._oom = OomWatch()
+        self._children: dict[str, Child] = {}
+        self._streams: dict[int, Stream] = {}
+        self._launched = False
+        self._signalled: list[Process] | None = None
+        self._kill_at: float | None = None
+        self._told_to_end = False
+        self._probed: dict[str, Any] = {"serial": 0, "remarks": {}}
+        self._done = False
+        self._changed = True
+
+        self._agent: socket.socket | None = None
+        self._inbox, self._outbox = b"", b""
+        self._listener = listener
+        self._selector.register(listener, selectors.EVENT_READ, self._accept)
+        self._wakeups, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._selector.register(self._wakeups, selectors.EVENT_READ, lambda _: os.read(self._wakeups, 4096))
+
+    def run(self) -> None:
+        while True:
+            for key, _ in self._selector.select(self._timeout()):
+                key.data(key.fd)
+            childless = self._reap()
+            self._tend(childless)
+            if self._spool.flush() and not self._outbox:
+                self._outbox = b"\n"
+            saved = self._publish() if self._changed or self._done else False
+            self._send()
+            # With a full disk, stay until an agent has the status.
+            if self._done and (saved or (self._agent is not None and not self._outbox)):
+                return
+
+    def _timeout(self) -> float:
+        if self._done:
+            return 1.0
+        if self._kill_at is not None or self._outbox or self._ranks_ended():
+            return _LOOK_AGAIN_S
+        due = [stream.due_at - time.monotonic() for stream in self._streams.values() if stream.due_at]
+        return max(0.0, min([1.0 if self._spool.backlog else OOM_SAMPLE_S, *due]))
+
+    def _ranks_ended(self) -> bool:
+        ranks = (child for child in self._children.values() if child.ranks)
+        return self._launched and all(child.ending for child in ranks)
+
+    def _tend(self, childless: bool) -> None:
+        now = time.monotonic()
+        self._oom.sample()
+        for stream in self._streams.values():
+            if stream.due_at is not None and now >= stream.due_at:
+                stream.flush()
+        # A shell that died of the stop signal may have left its program saving.
+        if (
+            self._kill_at is None
+            and self._ranks_ended()
+            and not any(p.alive() for p in self._signalled or ())
+        ):
+            self._begin_killing(_LEFTOVER_PATIENCE_S, childless)
+        if self._kill_at is None or self._done:
+            return
+        if childless:
+            for descriptor, stream in list(self._streams.items()):
+                self._drain(descriptor)
+                stream.flush()
+            self._done = True
+        elif now >= self._kill_at:
+            for process in Family().descendants(os.getpid()):
+                process.send(signal.SIGKILL)
+
+    def _begin_killing(self, patience_s: float, childless: bool = False) -> None:
+        deadline = time.monotonic() + patience_s
+        if self._kill_at is None and patience_s and not childless:
+            for process in Family().descendants(os.getpid()):
+                process.send(signal.SIGTERM)
+        self._kill_at = min(deadline, self._kill_at or deadline)
+
+    def _reap(self) -> bool:
+        """Returns whether no descendant is left. As a subreaper, the keeper inherits every orphan."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return True
+            if pid == 0:
+                return False
+            for child in self._children.values():
+                if child.pid == pid and child.ending is None:
+                    self._record_end(child, os.waitstatus_to_exitcode(status))
+
+    def _record_end(self, child: Child, code: int) -> None:
+        for descriptor, stream in child.streams.items():
+            if self._streams.get(descriptor) is stream:
+                self._drain(descriptor)
+        child.record_end(code, by_keeper=self._told_to_end, oom=self._oom)
+        self._changed = True
+
+    def _drain(self, descriptor: int) -> None:
+        # Bounded, since a child that it left behind may print for ever.
+        for _ in range(32):
+            if not self._read_output(descriptor):
+                return
+
+    def _read_output(self, descriptor: int) -> bool:
+        try:
+            data = os.read(descriptor, _READ_BYTES)
+        except BlockingIOError:
+            return False
+        if data:
+            self._streams[descriptor].feed(data)
+        else:
+            self._streams.pop(descriptor).flush()
+            self._selector.unregister(descriptor)
+            os.close(descriptor)
+        return bool(data)
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        self._changed = True
+        match command["do"]:
+            case "run" if self._kill_at is None:
+                self._spawn(command["plan"])
+            case "launch" if self._kill_at is None and not self._launched:
+                self._launched = True
+                for plan in command["plans"]:
+                    self._spawn(plan)
+            case "signal" if self._signalled is None:
+                self._signalled = [
+                    process for _, process in self._trainers() if process.send(command["signal"])
+                ]
+            case "stacks":
+                self._ask_for_stacks(command["serial"])
+            case "end":
+                self._reap()  # what has already died, died by itself
+                self._told_to_end = True
+                self._begin_killing(command["patience_s"])
+
+    def _spawn(self, plan: dict[str, Any]) -> None:
+        child = self._children[plan["name"]] = Child(plan, self._spool)
+        for descriptor, stream in child.streams.items():
+            self._streams[descriptor] = stream
+            self._selector.register(descriptor, selectors.EVENT_READ, self._read_output)
+        if child.pid is None:
+            self._record_end(child, _CANNOT_RUN)
+
+    def _trainers(self) -> list[tuple[Child, Process]]:
+        family = Family()
+        return [
+            (child, process)
+            for child in self._children.values()
+            if child.ranks and child.pid is not None and child.ending is None
+            for process in family.trainers(child.pid)
+        ]
+
+    def _ask_for_stacks(self, serial: int) -> None:
+        remarks = {}
+        for child, process in self._trainers():
+            rank = (process.variable("RANK") if child.ranks > 1 else None) or str(child.rank)
+            if process.state in "Tt":
+                remarks[rank] = "frozen (stopped by a signal or a debugger)"
+            elif not (process.catches(STACK_SIGNAL) and process.send(STACK_SIGNAL)):
+                remarks[rank] = "in a program that gives no Python stack"
+            else:
+                remarks[rank] = ""
+        self._probed = {"serial": serial, "remarks": remarks}
+
+    def _publish(self) -> bool:
+        """Returns whether the status is on disk."""
+        status = {
+            "launched": self._launched,
+            "signalled": bool(self._signalled),
+            "done": self._done,
+            "endings": {name: child.ending for name, child in self._children.items() if child.ending},
+            "probed": self._probed,
+        }
+        line = json.dumps(status).encode() + b"\n"
+        if self._changed or not self._outbox:
+            self._outbox += line
+        self._changed = False
+        try:
+            with open("status.new", "wb") as file:
+                file.write(line)
+            os.replace("status.new", "status")
+        except OSError:
+            return False
+        return True
+
+    def _accept(self, _: int) -> None:
+        self._drop_agent()
+        self._agent, _address = self._listener.accept()
+        self._agent.setblocking(False)
+        self._selector.register(self._agent, selectors.EVENT_READ, self._read_commands)
+        self._changed = True
+
+    def _read_commands(self, _: int) -> None:
+        if self._agent is None:
+            return
+        try:
+            data = self._agent.recv(1 << 20)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._drop_agent()
+        *lines, self._inbox = (self._inbox + data).split(b"\n")
+        for line in lines:
+            self._obey(json.loads(line))
+
+    def _send(self) -> None:
+        if self._agent is None:
+            self._outbox = b""
+        elif self._outbox:
+            try:
+                self._outbox = self._outbox[self._agent.send(self._outbox) :]
+            except BlockingIOError:
+                pass
+            except OSError:
+                self._drop_agent()
+
+    def _drop_agent(self) -> None:
+        if self._agent is not None:
+            self._selector.unregister(self._agent)
+            self._agent.close()
+        self._agent, self._inbox, self._outbox = None, b"", b""
+
+
+def main() -> None:
+    """Started in the run's folder, with the number of a listening socket."""
+    if os.fork():
+        os._exit(0)
+    if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        sys.exit("The keeper cannot become a subreaper, so it could not find the job's processes.")
+    # Handled, not ignored: the job would inherit an ignored signal. A service manager that stops the agent
+    # may send these to everything it started.
+    for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(signum, lambda *_: None)
+    with suppress(OSError):
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    Keeper(socket.socket(fileno=int(sys.argv[1]))).run()

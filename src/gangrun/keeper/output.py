@@ -1,0 +1,130 @@
+"""Turning whatever processes print into whole lines in the spool, without ever blocking them."""
+
+import os
+import re
+import time
+from contextlib import suppress
+
+from gangrun.keeper import spool
+
+_LONGEST_LINE = 1 << 20
+_UNFINISHED_S = 3.0
+"""How long text with no newline waits for one. It is also the pace at which progress bars are sampled."""
+_TAIL_BYTES = 24 << 10
+_BACKLOG_BYTES = 16 << 20
+_LAUNCHER_PREFIX = re.compile(rb"\[default(\d+)\]:")
+_TRACEBACK = b"Traceback (most recent call last)"
+
+
+class Tail:
+    """The end of what one process printed, for the verdict."""
+
+    def __init__(self) -> None:
+        self.text = b""
+        self.traceback_at: float | None = None
+
+    def add(self, lines: bytes) -> None:
+        self.text = (self.text + lines)[-_TAIL_BYTES:]
+        if _TRACEBACK in lines:
+            self.traceback_at = time.monotonic()
+
+
+class Spool:
+    """On a full disk it holds lines in memory, and past a limit counts what it drops."""
+
+    def __init__(self, path: str) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self.backlog = bytearray()
+        self._dropped = 0
+
+    def add(self, rank: int, stream: int, lines: bytes) -> None:
+        if len(self.backlog) > _BACKLOG_BYTES:
+            self._dropped += lines.count(b"\n")
+        else:
+            self.backlog += spool.frame(time.time(), rank, stream, lines)
+
+    def flush(self) -> bool:
+        """Returns whether anything was written."""
+        if not self.backlog:
+            return False
+        with suppress(OSError):
+            spool.append(self._descriptor, bytes(self.backlog))
+            self.backlog.clear()
+            if self._dropped:
+                marker = f"{self._dropped} lines were dropped here, because the node's disk was full.\n"
+                self._dropped = 0
+                self.add(spool.NO_RANK, spool.NOTE, marker.encode())
+            return True
+        return False
+
+
+class Stream:
+    """One pipe of one process."""
+
+    def __init__(
+        self, sink: Spool, stream: int, rank: int, tagged_ranks: int, tails: dict[int, Tail]
+    ) -> None:
+        """With `tagged_ranks`, a launcher prefixes each line with the local rank that printed it.
+
+        `tails` gains an entry for each such local rank, and -1 for the process itself.
+        """
+        self._sink, self._stream, self._rank = sink, stream, rank
+        self._tagged_ranks, self._tails = tagged_ranks, tails
+        self._unfinished = b""
+        self._awaits_newline = False
+        self.due_at: float | None = None
+
+    def feed(self, data: bytes) -> None:
+        lines, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
+        if newline:
+            self.due_at = None
+            self._emit(lines + newline)
+        if b"\r" in self._unfinished[1:-1]:
+            self._unfinished = b"\r" + _visible(self._unfinished) + b"\r" * self._unfinished.endswith(b"\r")
+        if len(self._unfinished) >= _LONGEST_LINE:
+            self.flush()
+        elif self._unfinished and self.due_at is None:
+            self.due_at = time.monotonic() + _UNFINISHED_S
+
+    def flush(self) -> None:
+        """Gives up waiting for a newline."""
+        text, rest = _split_at_character(self._unfinished)
+        self._unfinished, self.due_at = rest, None
+        if _visible(text):
+            self._emit(text + b"\n")
+            self._awaits_newline = True
+
+    def _emit(self, lines: bytes) -> None:
+        if b"\r" in lines:
+            lines = b"\n".join(_visible(line) for line in lines.split(b"\n"))
+        if self._awaits_newline:
+            # The newline that ends text already shown is no empty line.
+            lines, self._awaits_newline = lines.removeprefix(b"\n"), False
+        if not self._tagged_ranks:
+            self._store(-1, lines)
+            return
+        for line in lines.split(b"\n")[:-1]:
+            tag = _LAUNCHER_PREFIX.match(line)
+            if tag and int(tag[1]) < self._tagged_ranks:
+                self._store(int(tag[1]), line[tag.end() :] + b"\n")
+            else:
+                self._store(-1, line + b"\n")
+
+    def _store(self, local_rank: int, lines: bytes) -> None:
+        if lines:
+            self._sink.add(self._rank + max(local_rank, 0), self._stream, lines)
+            self._tails.setdefault(local_rank, Tail()).add(lines)
+
+
+def _visible(line: bytes) -> bytes:
+    """What is left on a terminal after carriage returns."""
+    return line.rstrip(b"\r").rpartition(b"\r")[2]
+
+
+def _split_at_character(text: bytes) -> tuple[bytes, bytes]:
+    """Holds back the start of a UTF-8 character that a very long line was cut in."""
+    if len(text) >= _LONGEST_LINE:
+        for cut in range(len(text) - 1, len(text) - 5, -1):
+            if text[cut] & 0xC0 != 0x80:
+                return text[:cut], text[cut:]
+    return text, b""

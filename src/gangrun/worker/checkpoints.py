@@ -1,0 +1,130 @@
+"""A rank's side of gang checkpoints."""
+
+from __future__ import annotations
+
+import operator
+import os
+import shutil
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Iterator
+
+from gangrun.worker import board
+from gangrun.worker.identity import info, run_folder
+from gangrun.worker.parts import PartFolders, PartName, parts_in
+
+_MOST_PENDING = 2
+_UPLOADS_STUCK_MS = 5000
+_KEPT_OUTSIDE_A_JOB = 3
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: Path
+    """A local folder with every rank's files."""
+
+
+_saved_outside_a_job: list[Checkpoint] = []
+
+
+def last_checkpoint() -> Checkpoint | None:
+    """The checkpoint that this attempt resumes from, the same on every rank; None on a fresh start.
+
+    Outside a job, the last one that this process saved.
+    """
+    folder = run_folder()
+    if folder is None:
+        return _saved_outside_a_job[-1] if _saved_outside_a_job else None
+    restored = PartFolders(folder).restored
+    return next((Checkpoint(int(path.name), path) for path in restored.iterdir()), None)
+
+
+@contextmanager
+def checkpoint(step: int) -> Iterator[Path]:
+    """Gives a folder for this rank's files. Every rank must enter, with the same step; any may write nothing.
+
+    On leaving the block the files upload in the background, and the checkpoint counts once every rank's are
+    stored. If the block raises, it never counts. Outside a job, it is saved under `./gang-checkpoints`.
+    """
+    try:
+        step = operator.index(step)
+    except TypeError:
+        raise TypeError(f"A checkpoint's step must be a whole number, not {step!r}.") from None
+    folder, shared = run_folder(), board.mine()
+    if folder is None or shared is None:
+        with _checkpoint_outside_a_job(step) as path:
+            yield path
+        return
+    header, row = shared
+    folders, rank = PartFolders(folder), info().rank
+    row[board.CHECKPOINTS] += 1
+    name = str(PartName(row[board.CHECKPOINTS], step, rank))
+    with _staged(folders.writing / name) as path:
+        _wait_for_room(folders, rank, header, row, may_drop=False)
+        yield path
+        _wait_for_room(folders, rank, header, row, may_drop=True)
+        if not _pending(folders, rank):
+            header[board.UPLOADS_MOVED_MS] = board.now_ms()
+        path.rename(folders.ready / name)
+    row[board.PROGRESS] += 1
+    _ring(folders.doorbell)
+
+
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    path.mkdir()
+    try:
+        yield path
+    except BaseException:
+        shutil.rmtree(path, ignore_errors=True)
+        raise
+
+
+def _pending(folders: PartFolders, rank: int) -> set[PartName]:
+    # Parts move from ready to sending, so listing in that order misses none.
+    return {part for part in parts_in(folders.ready) + parts_in(folders.sending) if part.rank == rank}
+
+
+def _wait_for_room(
+    folders: PartFolders, rank: int, header: memoryview, row: memoryview, *, may_drop: bool
+) -> None:
+    """Waits while uploads move. If they are stuck, the new part replaces a waiting one instead."""
+    while len(pending := _pending(folders, rank)) >= _MOST_PENDING:
+        if board.now_ms() - header[board.UPLOADS_MOVED_MS] < _UPLOADS_STUCK_MS:
+            row[board.PROGRESS] += 1
+            time.sleep(0.005)
+        elif not may_drop:
+            return
+        else:
+            for part in sorted(pending):
+                with suppress(FileNotFoundError):  # the agent is sending that one
+                    (folders.ready / str(part)).rename(folders.writing / str(part))
+                    shutil.rmtree(folders.writing / str(part))
+                    break
+
+
+def _ring(doorbell: Path) -> None:
+    with suppress(OSError):  # no agent just now: the next one looks for itself
+        descriptor = os.open(doorbell, os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(descriptor, b"!")
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _checkpoint_outside_a_job(step: int) -> Iterator[Path]:
+    root = Path("gang-checkpoints").absolute()
+    root.mkdir(exist_ok=True)
+    # A name of its own, so that no other run's files are ever replaced.
+    path = Path(tempfile.mkdtemp(prefix=f"step-{step}-", dir=root))
+    path.rmdir()
+    with _staged(path):
+        yield path
+    _saved_outside_a_job.append(Checkpoint(step, path))
+    while len(_saved_outside_a_job) > _KEPT_OUTSIDE_A_JOB:
+        shutil.rmtree(_saved_outside_a_job.pop(0).path, ignore_errors=True)

@@ -1,0 +1,34 @@
+"""A rank hands its part of a checkpoint to the agent by renaming it, so neither needs the other alive.
+
+A part moves from `writing` to `ready` (by the rank) and on to `sending` (by the agent).
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+
+class PartName(NamedTuple):
+    serial: int
+    step: int
+    rank: int
+
+    def __str__(self) -> str:
+        return f"{self.serial}_{self.step}_{self.rank}"
+
+
+class PartFolders:
+    def __init__(self, run_folder: str | Path) -> None:
+        root = Path(run_folder, "checkpoints")
+        self.writing, self.ready, self.sending = root / "writing", root / "ready", root / "sending"
+        self.doorbell = root / "doorbell"
+        """A named pipe: a byte in it tells the agent to look."""
+        self.restored = root / "restored"
+        """Holds one folder, named for its step, if the attempt resumes."""
+
+
+def parts_in(folder: Path) -> list[PartName]:
+    """Oldest first."""
+    return sorted(PartName(*map(int, name.split("_"))) for name in os.listdir(folder))

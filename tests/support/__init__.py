@@ -1,0 +1,1 @@
+"""Real clusters for tests to use."""
