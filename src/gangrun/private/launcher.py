@@ -44,6 +44,15 @@ def connect(home: Path) -> Connection:
     raise GangError(f"The private cluster did not start ({last_words or 'it said nothing'}): see {log}.")
 
 
+def find_running(home: Path) -> Connection | None:
+    """Never starts it."""
+    folder = _folder(home)
+    with suppress(FileNotFoundError), open(folder / "host.lock", "rb") as lock:
+        if not _take(lock.fileno()):
+            return Connection((folder / "url").read_text().strip(), (folder / "admin.token").read_text())
+    return None
+
+
 def _folder(home: Path) -> Path:
     return home / "private"
 
