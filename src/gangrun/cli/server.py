@@ -107,7 +107,7 @@ def _announce(running: "Server") -> None:
         f"The server is at {running.url}, with its data in {running.settings.data}.",
         "",
         "Join a node:",
-        f"  gang agent --server {url} --token {running.agent_token} --data ~/.gang-agent",
+        f"  gang agent --server {url} --token {running.agent_token}",
         "Log in:",
         f"  gang login --server {url} --token {running.admin_token}",
     ]

@@ -22,7 +22,7 @@ def upgrade() -> None:
     )
     op.create_index("jobs_by_age", "jobs", ["serial", "array_index", "name"])
     op.create_index("jobs_by_state", "jobs", ["state", "serial", "array_index"])
-    op.create_index("jobs_by_user", "jobs", ["user", "serial", "array_index", "state"])
+    op.create_index("jobs_by_user", "jobs", ["user", "serial", "array_index", "state", "name"])
     op.create_index("jobs_by_queue", "jobs", ["queue", "serial", "array_index", "state"])
     op.create_index("jobs_by_array", "jobs", ["array_id", "serial", "array_index"])
     op.create_table(
