@@ -54,8 +54,8 @@ class Host:
         (etc / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n")
         (etc / "resolv.conf").write_text("")
         script = (
-            'hostname "$1"; mount --bind "$2/hosts" /etc/hosts; mount --bind "$2/resolv.conf" /etc/resolv.conf; '
-            "echo up; exec cat"
+            'hostname "$1"; mount --bind "$2/hosts" /etc/hosts; '
+            'mount --bind "$2/resolv.conf" /etc/resolv.conf; echo up; exec cat'
         )
         argv = ["nsenter", f"--net=/run/netns/{self.namespace}", "unshare", "--uts", "--mount"]
         self.holder = subprocess.Popen(
