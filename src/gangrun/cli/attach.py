@@ -4,12 +4,13 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from gangrun.cli import output, verdict
 from gangrun.cli.follow import wait_for
-from gangrun.cli.log_lines import print_lines, report_outage
+from gangrun.cli.log_lines import print_lines
 from gangrun.client.client import POLL_S, Client
 from gangrun.model.api import Submitted
 from gangrun.model.errors import GangError, UnreachableError
@@ -17,6 +18,8 @@ from gangrun.model.job import JobState, Phase
 
 _FIRST_LOOK_S = 0.5
 _LONGEST_LOOK_S = 10.0
+_ECHO_S = 0.05
+"""Wrappers such as timeout(1) pass one Ctrl-C on twice, which must not cost the job its grace period."""
 _INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -27,19 +30,24 @@ class _Detach(BaseException):
 
 def submit_and_attach(client: Client, submit: Callable[[], Submitted]) -> int:
     """The exit status."""
-    client.on_outage = report_outage
     interrupts = _Interrupts(client)
     signal.signal(signal.SIGINT, interrupts.hear)  # Before submitting, so that no job is left behind.
     for number in (signal.SIGHUP, signal.SIGTERM):
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _detach)
     try:
-        submitted = submit()
-    except _Detach as detach:
+        return _attach(client, submit(), interrupts)
+    except _Detach as detach:  # While submitting, or while already leaving.
         return detach.status
+    finally:
+        for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+
+
+def _attach(client: Client, submitted: Submitted, interrupts: "_Interrupts") -> int:
     try:
         interrupts.aim_at(submitted.id)
-        announce(submitted)
+        _announce(submitted)
         if len(submitted.jobs) > 1:
             output.note(f"Waiting for them all. For one's output: `gang logs {submitted.jobs[0]} -f`.")
             succeeded = wait_for(client, [submitted.id], None, output.note)[1]
@@ -51,13 +59,12 @@ def submit_and_attach(client: Client, submit: Callable[[], Submitted]) -> int:
     except UnreachableError as error:
         return _leave(submitted, interrupts, 1, str(error))
     except OSError as error:  # The pipe or the terminal has closed, or the disk behind it is full.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return _leave(submitted, interrupts, 128 + signal.SIGPIPE)
         return _leave(submitted, interrupts, 1, f"Cannot write the job's output: {error.strerror}.")
 
 
-def announce(submitted: Submitted) -> None:
+def _announce(submitted: Submitted) -> None:
     if submitted.jobs == [submitted.id]:
         output.note(f"Submitted job {submitted.id}.")
     else:
@@ -82,10 +89,14 @@ class _Interrupts:
         self.count = 0
         self.accepted = False
         self._client = client
+        self._heard_at = 0.0
         self._job: str | None = None
         self._threads: list[threading.Thread] = []
 
     def hear(self, number: int, frame: object) -> None:
+        if self.count and time.monotonic() - self._heard_at < _ECHO_S:
+            return
+        self._heard_at = time.monotonic()
         self.count += 1
         if self.count > (2 if self._job else 1):
             raise _Detach(number)
@@ -108,6 +119,7 @@ class _Interrupts:
             thread.start()
 
     def _cancel(self, job: str, now: bool) -> None:
+        time.sleep(_ECHO_S)  # From the note on, another Ctrl-C counts.
         plan = (
             f"Killing job {job}." if now else f"Cancelling job {job}. Press Ctrl-C again to kill it at once."
         )
@@ -167,6 +179,7 @@ def _conclude(client: Client, job_id: str) -> int:
 
 def _leave(submitted: Submitted, interrupts: _Interrupts, status: int, problem: str | None = None) -> int:
     job = submitted.id
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Its reader may be gone, or stuck.
     with suppress(_Detach):
         interrupts.settle()
     if problem:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from gangrun.model.errors import InvalidError, NotFoundError
+from gangrun.model.errors import InvalidError, NotFoundError, UnreachableError
 
 if TYPE_CHECKING:
     from gangrun.client.client import Client
@@ -58,11 +58,20 @@ def open_client() -> "Client":
 
     if login := configured_login():
         connection = Connection(login.server, login.token)
-        return Client(lambda: connection)
+        return Client(lambda: connection, on_outage=_report_outage)
     from gangrun.private.launcher import connect
 
     home = gang_home(os.environ)
-    return Client(lambda: connect(home), private=True)
+    return Client(lambda: connect(home), private=True, on_outage=_report_outage)
+
+
+def _report_outage(error: UnreachableError | None) -> None:
+    from gangrun.cli import output
+
+    if error is None:
+        output.note("The server is back.")
+    else:
+        output.note("Lost contact with the server, which stops no job. Trying again.", "yellow")
 
 
 def existing_client() -> "Client | None":

@@ -10,7 +10,7 @@ import msgspec
 from gangrun.cli import output, verdict
 from gangrun.cli.completing import job_argument, jobs_argument
 from gangrun.cli.context import client_for, duration, json_option, server_options
-from gangrun.cli.log_lines import print_lines, report_outage
+from gangrun.cli.log_lines import print_lines
 from gangrun.client.client import Client
 from gangrun.model.api import JobSummary, JobView
 from gangrun.model.errors import NotFoundError
@@ -49,7 +49,6 @@ def logs(
       gang logs 12 --rank 0 --tail 20 -f
     """
     client = client_for(f"job {job}")
-    client.on_outage = report_outage
     if rank is not None or attempt is not None:
         _check_choice(client.job(job), rank, attempt, follow)
     opened = False
@@ -97,7 +96,6 @@ def wait(jobs: tuple[str, ...], timeout: float | None, as_json: bool) -> int:
       gang wait 12 13 --timeout 2h
     """
     client = client_for(f"job {jobs[0]}")
-    client.on_outage = report_outage
     found, succeeded = wait_for(client, list(jobs), timeout, (lambda text: None) if as_json else output.say)
     if as_json:
         output.print_json(found)

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from gangrun.cli import output
 from gangrun.cli.text import log_text, printable
 from gangrun.model.api import LogLine
-from gangrun.model.errors import UnreachableError
 
 _RANK_COLOURS = ("cyan", "green", "magenta", "blue", "yellow", "bright_cyan", "bright_magenta", "bright_blue")
 
@@ -28,13 +27,6 @@ def print_lines(lines: Iterable[LogLine], *, times: bool = False) -> None:
         for part in line.text.removesuffix("\n").split("\n"):
             sys.stdout.write(f"{tags[source]} {stamp}{log_text(part, colour=colour)}\n")
     sys.stdout.flush()
-
-
-def report_outage(error: UnreachableError | None) -> None:
-    if error is None:
-        output.note("The server is back.")
-    else:
-        output.note("Lost contact with the server, which does not stop the job. Trying again.", "yellow")
 
 
 def _tag(rank: int | None, node: str | None) -> str:

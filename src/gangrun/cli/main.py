@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+from contextlib import suppress
 
 import click
 
@@ -52,6 +53,14 @@ class _LazyGroup(click.Group):
             ctx.fail(f"There is no command {args[0]!r}{suggestion(args[0], _MODULES)}")
         return super().resolve_command(ctx, args)
 
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            status = super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:  # click would make it 1, which means that a job failed.
+            return 128 + signal.SIGPIPE
+        return status
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in SECTIONS.items():
             commands = [(name, self.get_command(ctx, name)) for name in names]
@@ -84,13 +93,12 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # A job may print what this terminal cannot.
-    try:
-        status = _run()
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # Python flushes again as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + signal.SIGPIPE
+    status = _run()
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python flushes again as it exits, and would complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)
 
 
@@ -110,8 +118,6 @@ def _run() -> int:
         return _fail(str(error), 1)
     except click.Abort:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        raise
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"{place}{error.strerror or error}.", 1)
@@ -119,5 +125,6 @@ def _run() -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    click.echo(f"gang: {printable(message, lines=True)}", err=True)
+    with suppress(OSError):
+        click.echo(f"gang: {printable(message, lines=True)}", err=True)
     return status

@@ -43,7 +43,9 @@ class TerminalReporter(Reporter):
                 return
             bar = self._bar = self._bar or _start_bar()
             if not bar.tasks or bar.tasks[-1].description != doing:
-                bar.add_task(doing, total=total)
+                for finished in bar.task_ids:
+                    bar.remove_task(finished)
+                bar.add_task(doing, total=total, completed=done)
             bar.update(bar.task_ids[-1], completed=done, total=total)
 
         return update

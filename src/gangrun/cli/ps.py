@@ -123,7 +123,7 @@ def print_jobs(jobs: Sequence[JobSummary]) -> None:
             job.gpus or "-",
             format_duration(round(job.running_s)) if job.running_s else "-",
             format_duration(round(now - job.submitted_at)),
-            "" if job.state in (JobState.SUCCEEDED, JobState.CANCELLED) else job.reason or "",
+            "" if job.reason == job.state else job.reason or "",
         )
         for job in jobs
     ]

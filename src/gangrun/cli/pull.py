@@ -14,7 +14,7 @@ from gangrun.client.client import Client
 from gangrun.client.merge import merge_results
 from gangrun.client.pull import choose_checkpoint, pull_checkpoint, pull_results
 from gangrun.model.api import JobSummary
-from gangrun.model.errors import ConflictError
+from gangrun.model.errors import ConflictError, NotFoundError
 from gangrun.model.files import Manifest
 from gangrun.model.units import count, format_size
 
@@ -47,7 +47,7 @@ def _step(ctx: click.Context, param: click.Parameter, value: str | None) -> str 
 @click.option("--force", is_flag=True, help="Replace local files that differ.")
 @json_option
 @server_options
-def pull(job: str, folder: Path | None, checkpoint: str | None, force: bool, as_json: bool) -> None:
+def pull(job: str, folder: Path | None, checkpoint: str | None, force: bool, as_json: bool) -> int:
     """Fetch the files that a job made, or a checkpoint.
 
     They go to FOLDER, by default ./gang-ID. Where nodes made different files of one name, the first keeps
@@ -65,20 +65,23 @@ def pull(job: str, folder: Path | None, checkpoint: str | None, force: bool, as_
     reports = []
     for member in members:
         index = member.id.partition(".")[2] if is_array else ""
-        if checkpoint is None:
-            place = (folder or Path(f"gang-{job}")) / index
-            if is_array and not member.state.final and not client.results(member.id):
-                output.aside(f"Job {member.id} has no results yet.")
-                continue
-            report, lines = _results(client, member, place, force)
-        else:
-            step = None if checkpoint == _NEWEST else int(checkpoint)
-            report, lines = _checkpoint(client, member.id, step, folder and folder / index, force)
+        try:
+            if checkpoint is None:
+                report, lines = _results(client, member, (folder or Path(f"gang-{job}")) / index, force)
+            else:
+                step = None if checkpoint == _NEWEST else int(checkpoint)
+                report, lines = _checkpoint(client, member.id, step, folder and folder / index, force)
+        except (ConflictError, NotFoundError) as error:
+            if not is_array:
+                raise
+            output.aside(f"gang: {error}")  # The other members may have what this one lacks.
+            continue
         reports.append({"id": member.id, **report})
         if not as_json:
             output.say("\n".join(lines))
     if as_json:
         output.print_json(reports if is_array else reports[0])
+    return 0 if len(reports) == len(members) else 1
 
 
 def _results(

@@ -35,7 +35,11 @@ _OPTIONS: list[tuple[str, str | None, str]] = [
     ("--time", "DURATION", "Limit on running time over all attempts, such as 90m or 1:30:00."),
     ("--window", "WINDOW", 'Run only at these hours, such as "22:00-06:00".'),
     ("--after", "ID", "Start only once this job has succeeded. Repeatable."),
-    ("--array", "INDEXES", "One job for each index, such as 0-19, or 0-19%4 for four at a time."),
+    (
+        "--array",
+        "INDEXES",
+        "One job for each index, such as 0-19, or 0-19%4 for four at a time. See GANG_ARRAY_INDEX.",
+    ),
     ("--hold", None, "Keep it queued until `gang release`."),
     ("--retries", "N", "Restarts after its own failures, since it last made progress. Default: 3."),
     ("--grace", "DURATION", "Time to save after being asked to stop. Default: 120s."),
@@ -98,6 +102,10 @@ def run(file: str | None, **flags: Any) -> int:
     """
     options = _read_options(file, flags)
     spec = options.spec()
+    if "-N" in spec.command and spec.command[0].endswith(".py") and "min_nodes" not in options.fields:
+        output.warn(
+            f"-N comes after {spec.command[0]}, so it goes to the script: gang's options go before it."
+        )
     client = open_client()
     with TerminalReporter() as reporter:
         spec = prepare(client, spec, os.environ, reporter)

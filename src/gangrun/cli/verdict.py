@@ -17,7 +17,7 @@ def headline(job: JobSummary) -> str:
     spent = format_duration(job.running_s)
     tries = f" and {count(job.attempt, 'attempt')}" if job.attempt > 1 else ""
     after = f" after {spent}{tries}" if job.running_s else ""
-    reason = f": {job.reason}" if job.reason else ""
+    reason = f": {job.reason}" if job.reason not in (None, job.state) else ""
     match job.state:
         case JobState.SUCCEEDED:
             return f"{title} succeeded{after}."

@@ -28,11 +28,17 @@ class Client:
     the calls that are safe to repeat; `on_outage` hears of the loss, and then None once it is over.
     """
 
-    def __init__(self, connect: Callable[[], Connection], *, private: bool = False) -> None:
+    def __init__(
+        self,
+        connect: Callable[[], Connection],
+        *,
+        private: bool = False,
+        on_outage: Callable[[UnreachableError | None], None] = lambda error: None,
+    ) -> None:
         self.private = private
         """The cluster is the caller's own, on this machine."""
         self.patience_s = PATIENCE_S
-        self.on_outage: Callable[[UnreachableError | None], None] = lambda error: None
+        self._on_outage = on_outage
         self._connect = connect
         self._connection: Connection | None = None
         self._answered = False
@@ -54,13 +60,13 @@ class Client:
                 if not self._answered or now - lost_at >= self.patience_s or (deadline and now >= deadline):
                     raise
                 if first:
-                    self.on_outage(error)
+                    self._on_outage(error)
                 self._connection = None
                 time.sleep(min(2.0, 0.1 + (now - lost_at) / 4))
             else:
                 self._answered = True
                 if lost_at is not None:
-                    self.on_outage(None)
+                    self._on_outage(None)
                 return result
 
     def info(self) -> api.ServerInfo:
@@ -70,11 +76,11 @@ class Client:
         self, spec: JobSpec, user: str, *, array: ArraySpec | None = None, hold: bool = False
     ) -> api.Submitted:
         body = api.Submission(spec=spec, user=user, array=array, hold=hold, key=os.urandom(16).hex())
-        return self.patiently(lambda link: link.call("POST", "/v1/jobs", body, into=api.Submitted))
+        return self._submit("/v1/jobs", body)
 
     def rerun(self, job: str, user: str, changes: dict[str, Any]) -> api.Submitted:
         body = api.Rerun(user=user, changes=changes, key=os.urandom(16).hex())
-        return self.patiently(lambda link: link.call("POST", _job(job, "/rerun"), body, into=api.Submitted))
+        return self._submit(_job(job, "/rerun"), body)
 
     def jobs(
         self,
@@ -199,6 +205,11 @@ class Client:
 
     def _get(self, path: str, into: type[T], **params: object) -> T:
         return self.patiently(lambda link: link.call("GET", path, into=into, params=params))
+
+    def _submit(self, path: str, body: api.Submission | api.Rerun) -> api.Submitted:
+        if not self._answered:
+            self.info()  # Else a lost reply would be taken for a wrong address, and the job forgotten.
+        return self.patiently(lambda link: link.call("POST", path, body, into=api.Submitted))
 
     def _steer(self, job: str, action: str, body: object = None) -> list[api.JobSummary]:
         return self.connection.call("POST", _job(job, action), body, into=list[api.JobSummary])
