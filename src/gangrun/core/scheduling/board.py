@@ -86,7 +86,7 @@ class Board:
             self._check_out(tenant)
             tenant = None
         claim = self.claims.get(job.id)
-        if claim and not (job.schedulable and claim.ask == Ask.of(job)) and not (claim.growing and tenant):
+        if claim and not (tenant if claim.growing else job.schedulable and claim.ask == Ask.of(job)):
             self.drop_claim(claim)
         if job.schedulable:
             if job.id not in self.claims and self.waitlist.put(job):
