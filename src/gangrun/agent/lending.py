@@ -2,15 +2,18 @@
 
 import hashlib
 import shutil
+from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
 import gangrun
+from gangrun.model.errors import GangError
 
 
 def lend(data: Path) -> Path:
     """Returns the folder for PYTHONPATH. Named by content, so an upgrade leaves running jobs their copy."""
     package = Path(gangrun.__file__).parent
-    sources = [package / "__init__.py", *sorted((package / "worker").glob("*.py"))]
+    sources = [package / "__init__.py", *sorted((package / "worker").rglob("*.py"))]
     files = {Path("packages/gangrun", source.relative_to(package)): source.read_bytes() for source in sources}
     files[Path("startup/sitecustomize.py")] = (package / "worker/startup.py").read_bytes()
     folder = data / "lent" / hashlib.sha256(b"".join(files.values())).hexdigest()[:12]
@@ -22,3 +25,14 @@ def lend(data: Path) -> Path:
             (draft / relative).write_bytes(content)
         draft.rename(folder)
     return folder / "startup"
+
+
+def lend_patches(patches: Mapping[str, str], run_folder: Path) -> dict[str, str]:
+    """Puts a framework's patches where `worker/startup.py` looks. Returns the variables that tell it to."""
+    for library, patch in patches.items():
+        spec = find_spec(patch)
+        if spec is None or spec.origin is None:
+            raise GangError(f"the framework's module {patch} is missing on this node: reinstall its package")
+        (run_folder / "patches").mkdir(exist_ok=True)
+        shutil.copyfile(spec.origin, run_folder / "patches" / f"{library}.py")
+    return {"GANG_PATCHES": ",".join(patches)} if patches else {}

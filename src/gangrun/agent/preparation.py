@@ -7,13 +7,13 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from gangrun.agent import autopsy, dependencies, variables
+from gangrun.agent import autopsy, dependencies, lending, variables
 from gangrun.agent.environments import Builder, activate
 from gangrun.agent.job_folder import JobFolder, remove
 from gangrun.agent.keeper_link import MARKER, KeeperLink, Plan, Tail
 from gangrun.agent.site import Site
 from gangrun.agent.threads import abandonment_check, in_thread
-from gangrun.frameworks import pytorch
+from gangrun.frameworks import registry
 from gangrun.frameworks.launch import NodeShare
 from gangrun.keeper.family import STACK_SIGNAL
 from gangrun.model.errors import GangError, InvalidError
@@ -74,6 +74,7 @@ class Workplace:
 
     async def set_up(self, order: Prepare) -> None:
         spec, job = self._spec, self._job
+        registry.find(spec.framework)  # An added one may be missing here.
         await self.fetch_code()
         self.python = await self._site.environments.python_for(spec, self._builder(), job.own_environment)
         env = self._job_variables(order)
@@ -91,7 +92,20 @@ class Workplace:
 
     def plans(self, order: Prepare, layout: Layout) -> list[Plan]:
         spec, common = self._spec, self._job_variables(order)
-        share = NodeShare(order.run, spec, layout, order.node_rank, self._argv(common), str(self._folder))
+        framework = registry.find(spec.framework)
+        share = NodeShare(
+            run=order.run,
+            spec=spec,
+            layout=layout,
+            node_rank=order.node_rank,
+            argv=self._argv(common),
+            run_folder=str(self._folder),
+            python=self.python,
+            workdir=str(self.workdir),
+            gpus=order.grant.gpus,
+            env=common,
+        )
+        common |= lending.lend_patches(framework.patches, self._folder)
         variables.prepend(common, "PYTHONPATH", str(self._site.lent))
         common["GANG_STACK_SIGNAL"] = str(int(STACK_SIGNAL))
         peers = ",".join(share.peers)
@@ -101,15 +115,13 @@ class Workplace:
         else:
             common["GANG_PEERS"] = peers
         plans = []
-        for process in pytorch.plan(share):
+        for index, process in enumerate(framework.plan(share)):
             settings = {name: value for name, value in process.settings.items() if name not in spec.env}
             (self._folder / str(process.local_rank)).mkdir(exist_ok=True)
             rank = share.first_rank + process.local_rank
             env = {"PYTHONUNBUFFERED": "1", **process.defaults, **common, **settings, **process.identity}
-            cwd = str(self.workdir)
-            plans.append(
-                Plan(name=f"rank {rank}", argv=process.argv, env=env, cwd=cwd, rank=rank, ranks=process.ranks)
-            )
+            name, cwd = f"rank {rank}" if process.ranks else f"helper {index}", str(self.workdir)
+            plans.append(Plan(name=name, argv=process.argv, env=env, cwd=cwd, rank=rank, ranks=process.ranks))
         return plans
 
     def _argv(self, env: dict[str, str]) -> list[str]:

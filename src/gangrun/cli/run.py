@@ -50,6 +50,7 @@ _OPTIONS: list[tuple[str, str | None, str]] = [
     ("--resume-from", "ID", "Start from that job's newest checkpoint."),
     ("-e --env", "NAME[=VALUE]", "Set a variable, or pass on your own. Repeatable."),
     ("--env-file", "FILE", "Set the variables in a file of NAME=VALUE lines. Repeatable."),
+    ("--framework", "NAME", "How the ranks find each other, such as pytorch or jax. Default: detected."),
     ("--python", "PATH", "The nodes' Python, in place of building the folder's dependencies."),
     ("--setup", "COMMAND", "A shell command to run once on each node, first."),
     ("--workdir", "FOLDER", "Run in this shared folder, in place of sending the current one."),

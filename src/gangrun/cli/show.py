@@ -100,6 +100,7 @@ def _facts(job: JobView) -> dict[str, str | None]:
         "User": job.user,
         "Queue": f"{job.queue}, priority {job.priority}{', preemptible' * job.preemptible}",
         "Nodes": asked_nodes(job) + (f", each with {share}" if share else ""),
+        "Framework": spec.framework,
         "Requires": " ".join(f"{label}={pattern}" for label, pattern in spec.require.items()),
         "Within": spec.within,
         "Window": spec.window,

@@ -98,6 +98,13 @@ def _queue(text: str) -> str:
     return text
 
 
+def _framework(text: str) -> str:
+    from gangrun.frameworks import registry
+
+    registry.find(name := text.strip().lower())
+    return name
+
+
 def _window(text: str) -> str:
     from gangrun.client.zone import local_zone
     from gangrun.model.window import with_zone
@@ -150,6 +157,7 @@ def split_command(text: str) -> list[str]:
 _SCALARS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "name": ("name", str),
     "queue": ("queue", _queue),
+    "framework": ("framework", _framework),
     "gpus": ("gpus", _gpus),
     "procs": ("procs", whole_number),
     "cpus": ("cpus", _number),

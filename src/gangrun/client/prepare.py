@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from gangrun.client import script
+from gangrun.client import framework, script
 from gangrun.client.client import Client
 from gangrun.client.settings import gang_home
 from gangrun.client.text_file import is_utf8
@@ -35,6 +35,7 @@ def prepare(client: Client, spec: JobSpec, environ: Mapping[str, str], reporter:
     """Checks the script, and sends the working folder if the job needs it."""
     folder = Path(spec.workdir) if spec.workdir else _working_folder()
     script.check_first_word(spec.command, folder)
+    spec = framework.settle(spec, folder, reporter.note)
     if client.private:
         spec = _here(spec, folder, environ, reporter)
     elif spec.workdir is None:
@@ -58,6 +59,9 @@ def prepare_changes(
     if "command" in changes and earlier.name == script.default_name(earlier.command):
         changes.setdefault("name", script.default_name(spec.command))
     folder = Path(spec.workdir or ".")
+    if spec.framework is not None:
+        settled = framework.settle(spec, folder if spec.workdir else None, reporter.note)
+        changes |= {key: value for key, value in asdict(settled).items() if value != getattr(spec, key)}
     if spec.workdir and (client.private or _can_be_checked_here(spec.command, folder)):
         spec = _checked(spec, lambda command: script.check_in_place(command, folder), reporter)
     elif spec.snapshot and "command" in changes:

@@ -3,26 +3,23 @@
 import os
 from dataclasses import replace
 
-from gangrun.frameworks.launch import NodeShare, ProcessPlan
-
-_TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+from gangrun.frameworks.launch import Framework, NodeShare, ProcessPlan, program_of
 
 
-def plan(share: NodeShare) -> list[ProcessPlan]:
-    # With one process a node, a torchrun inside a shell script can span the gang as well.
-    if _is_torchrun(share.argv) or share.procs == 1:
-        return [_torchrun(share)]
-    return [_worker(share, local_rank) for local_rank in range(share.procs)]
+class PyTorch(Framework):
+    programs = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+    signs = ("torch.distributed", "torch.nn.parallel.DistributedDataParallel")
+    imports = ("torch",)
+
+    def plan(self, share: NodeShare) -> list[ProcessPlan]:
+        # With one process a node, a torchrun inside a shell script can span the gang as well.
+        if program_of(share.argv) in self.programs or share.procs == 1:
+            return [_torchrun(share)]
+        return [rank_plan(share, local_rank) for local_rank in range(share.procs)]
 
 
-def _is_torchrun(argv: list[str]) -> bool:
-    if os.path.basename(argv[0]) == "torchrun":
-        return True
-    module = argv[argv.index("-m") + 1 :][:1] if "-m" in argv[:4] else []
-    return os.path.basename(argv[0]).startswith("python") and any(m in _TORCHRUN_MODULES for m in module)
-
-
-def _worker(share: NodeShare, local_rank: int) -> ProcessPlan:
+def rank_plan(share: NodeShare, local_rank: int) -> ProcessPlan:
+    """With torchrun's variables. Every framework builds on it, since the in-job calls read them."""
     layout, run = share.layout, share.run
     rank, world_size = share.first_rank + local_rank, len(share.peers)
     identity = {
@@ -62,7 +59,7 @@ def _worker(share: NodeShare, local_rank: int) -> ProcessPlan:
 
 
 def _torchrun(share: NodeShare) -> ProcessPlan:
-    worker = _worker(share, 0)
+    worker = rank_plan(share, 0)
     settings = {
         **worker.settings,
         "PET_NNODES": str(len(share.layout.seats)),

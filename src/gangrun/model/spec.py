@@ -23,6 +23,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     """Run with no shell. A first word that ends in `.py` is given to the job's Python."""
     name: Annotated[str, Meta(max_length=200)] = ""
     queue: Name = "default"
+    framework: Name | None = None
+    """Clients detect it at submission. A job with none runs as `pytorch`."""
 
     min_nodes: _Count = 1
     max_nodes: _Count = 1

@@ -1,0 +1,63 @@
+"""The frameworks that there are: the built-in ones, and those that other packages add."""
+
+import difflib
+from collections.abc import Iterator
+from pkgutil import resolve_name
+
+from gangrun.frameworks.launch import Framework
+from gangrun.model.errors import InvalidError
+
+ENTRY_POINTS = "gangrun.frameworks"
+DEFAULT = "pytorch"
+
+# Where a script gives equal evidence for two, the earlier wins.
+_BUILT_IN = {
+    "pytorch": "pytorch:PyTorch",
+}
+
+
+def names() -> list[str]:
+    return list(_homes())
+
+
+def find(name: str | None) -> Framework:
+    name = name or DEFAULT
+    if name in _BUILT_IN:
+        return _load(name, f"{__package__}.{_BUILT_IN[name]}")
+    homes = _homes()
+    if name not in homes:
+        close = difflib.get_close_matches(name, homes, n=1)
+        way_out = f"choose from {', '.join(sorted(homes))}, or install the package that adds it."
+        hint = f"did you mean {close[0]!r}?" if close else way_out
+        raise InvalidError(f"There is no framework {name!r} on this machine: {hint}")
+    return _load(name, homes[name])
+
+
+def usable() -> Iterator[tuple[str, Framework]]:
+    """In order of precedence. A broken plug-in stops only the jobs that ask for it."""
+    for name, home in _homes().items():
+        try:
+            yield name, _load(name, home)
+        except InvalidError:
+            if name in _BUILT_IN:
+                raise
+
+
+def _homes() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    # Added ones come first, as they tend to build on a built-in one.
+    added = {p.name: p.value for p in entry_points(group=ENTRY_POINTS) if p.name not in _BUILT_IN}
+    return dict(sorted(added.items())) | {name: f"{__package__}.{home}" for name, home in _BUILT_IN.items()}
+
+
+def _load(name: str, home: str) -> Framework:
+    try:
+        framework = resolve_name(home)()
+    except Exception as error:
+        raise InvalidError(
+            f"The framework {name!r} ({home}) cannot be loaded, so reinstall its package: {error!r}"
+        ) from error
+    if not isinstance(framework, Framework):
+        raise InvalidError(f"The framework {name!r} is broken: {home} must be a subclass of Framework.")
+    return framework
