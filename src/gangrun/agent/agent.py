@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gangrun.agent import facts, health, identity, network
+from gangrun.agent import facts, guests, health, identity, network
 from gangrun.agent.control import Control
 from gangrun.agent.gpus import Gpus
 from gangrun.agent.run import Run
@@ -109,6 +109,8 @@ class Agent:
                 self._spawn(self._prune(order))
             case wire.Prefetch():
                 self._spawn(self._runs.build_ahead(order))
+            case wire.Exec():
+                self._spawn(guests.answer(self._site, self._runs.by_id, order.ticket))
             case wire.Forget():
                 self._runs.forget(order.run)
                 self._news.set()

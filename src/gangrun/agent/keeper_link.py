@@ -5,14 +5,15 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 import gangrun
+from gangrun.agent.sockets import short_path
 from gangrun.agent.threads import in_thread
 from gangrun.keeper import family
 from gangrun.model.errors import GangError
@@ -75,7 +76,7 @@ class KeeperLink:
         """No keeper is connected: none has started, or it has exited."""
 
     async def start(self) -> None:
-        with socket.socket(socket.AF_UNIX) as listener, self._address() as address:
+        with socket.socket(socket.AF_UNIX) as listener, short_path(self._folder / "keeper.sock") as address:
             listener.bind(address)
             listener.listen()
             home = str(Path(gangrun.__file__).parent.parent)
@@ -96,7 +97,7 @@ class KeeperLink:
     async def attach(self) -> None:
         """To a keeper that may have been started by an earlier agent, and may be gone."""
         try:
-            with self._address() as address:
+            with short_path(self._folder / "keeper.sock") as address:
                 reader, self._writer = await asyncio.open_unix_connection(address, limit=_LONGEST_STATUS)
         except (FileNotFoundError, ConnectionRefusedError):
             self._read_saved_status()
@@ -157,12 +158,3 @@ class KeeperLink:
     def _read_saved_status(self) -> None:
         with suppress(OSError, msgspec.DecodeError):
             self.status = msgspec.json.decode((self._folder / "status").read_bytes(), type=Status)
-
-    @contextmanager
-    def _address(self) -> Iterator[str]:
-        # A socket's path may have 107 bytes, and the data folder's may have more.
-        descriptor = os.open(self._folder, os.O_PATH | os.O_DIRECTORY)
-        try:
-            yield f"/proc/self/fd/{descriptor}/keeper.sock"
-        finally:
-            os.close(descriptor)

@@ -1,5 +1,10 @@
 """WebSockets to the server. Agents always dial out, so nodes need no open port for control."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 import msgspec
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
@@ -25,3 +30,13 @@ async def open_socket(site: Site, path: str) -> ClientConnection:
         open_timeout=_OPEN_S,
         close_timeout=1,
     )
+
+
+@contextmanager
+def short_path(path: Path) -> Iterator[str]:
+    """For a Unix socket, whose path may have 107 bytes, while the data folder's may have more."""
+    descriptor = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{path.name}"
+    finally:
+        os.close(descriptor)

@@ -17,6 +17,7 @@ from typing import Any
 
 from gangrun.keeper.children import OOM_SAMPLE_S, Child, OomWatch
 from gangrun.keeper.family import STACK_SIGNAL, Family, Process
+from gangrun.keeper.guests import Guests
 from gangrun.keeper.output import Spool, Stream
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -33,6 +34,7 @@ class Keeper:
         self._oom = OomWatch()
         self._children: dict[str, Child] = {}
         self._streams: dict[int, Stream] = {}
+        self._guests = Guests(self._selector, self._spawn)
         self._launched = False
         self._signalled: list[Process] | None = None
         self._kill_at: float | None = None
@@ -102,6 +104,7 @@ class Keeper:
                 process.send(signal.SIGKILL)
 
     def _begin_killing(self, patience_s: float, childless: bool = False) -> None:
+        self._guests.close()
         deadline = time.monotonic() + patience_s
         if self._kill_at is None and patience_s and not childless:
             for process in Family().descendants(os.getpid()):
@@ -120,6 +123,7 @@ class Keeper:
             for child in self._children.values():
                 if child.pid == pid and child.ending is None:
                     self._record_end(child, os.waitstatus_to_exitcode(status))
+            self._guests.reaped(pid, os.waitstatus_to_exitcode(status))
 
     def _record_end(self, child: Child, code: int) -> None:
         for descriptor, stream in child.streams.items():
@@ -154,6 +158,7 @@ class Keeper:
                 self._spawn(command["plan"])
             case "launch" if self._kill_at is None and not self._launched:
                 self._launched = True
+                self._guests.open(command["plans"])
                 for plan in command["plans"]:
                     self._spawn(plan)
             case "signal" if self._signalled is None:
@@ -167,13 +172,14 @@ class Keeper:
                 self._told_to_end = True
                 self._begin_killing(command["patience_s"])
 
-    def _spawn(self, plan: dict[str, Any]) -> None:
+    def _spawn(self, plan: dict[str, Any]) -> Child:
         child = self._children[plan["name"]] = Child(plan, self._spool)
         for descriptor, stream in child.streams.items():
             self._streams[descriptor] = stream
             self._selector.register(descriptor, selectors.EVENT_READ, self._read_output)
         if child.pid is None:
             self._record_end(child, _CANNOT_RUN)
+        return child
 
     def _trainers(self) -> list[tuple[Child, Process]]:
         family = Family()

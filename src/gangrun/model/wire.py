@@ -260,8 +260,14 @@ class Prefetch(Message, frozen=True):
     spec: JobSpec
 
 
+class Exec(Message, frozen=True):
+    """Someone wants to run a command here: dial in with this ticket. See `gangrun.model.exec`."""
+
+    ticket: str
+
+
 RunOrder = Prepare | Probe | Start | Hold | StopAt | Signal | Kill | TakeStacks | Settled | Forget
-ToAgent = Welcome | Refused | Heartbeat | RunOrder | DropFolder | PruneStore | Prefetch
+ToAgent = Welcome | Refused | Heartbeat | RunOrder | DropFolder | PruneStore | Prefetch | Exec
 
 
 # The logs connection: the agent sends a chunk, and the server answers it.

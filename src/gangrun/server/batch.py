@@ -10,7 +10,7 @@ from gangrun.model.api import Submission, Submitted
 from gangrun.model.errors import NotFoundError
 from gangrun.model.files import Prune
 from gangrun.model.job import Job
-from gangrun.model.wire import Changed, Hello, Report, Welcome
+from gangrun.model.wire import Changed, Hello, Report, ToAgent, Welcome
 from gangrun.server.db import history
 from gangrun.server.db.database import Database
 from gangrun.server.db.state import Changes
@@ -68,6 +68,12 @@ class Batch:
     def hear(self, link: Link, message: Report | Changed) -> None:
         if self._links.get(link.name) is link:
             self.apply(events.Heard(link.name, message))
+
+    def tell(self, node: str, order: ToAgent) -> bool:
+        """For what is no business of the core. Returns whether the node is connected."""
+        if link := self._links.get(node):
+            self.sends.append(([link], encode(order)))
+        return link is not None
 
     def disconnect(self, link: Link) -> None:
         if self._links.get(link.name) is link:

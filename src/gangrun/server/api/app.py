@@ -13,6 +13,7 @@ from gangrun import __version__
 from gangrun.model.api import Problem
 from gangrun.model.errors import GangError
 from gangrun.server.api import cluster, files, jobs, sockets, steering, submitting
+from gangrun.server.api import exec as execs
 from gangrun.server.api.access import check_role
 from gangrun.server.api.requests import Call, check_body
 from gangrun.server.services import Services
@@ -25,7 +26,7 @@ _log = logging.getLogger(__name__)
 def make_app(services: Services) -> Litestar:
     routes = [*cluster.ROUTES, *submitting.ROUTES, *jobs.ROUTES, *steering.ROUTES, *files.ROUTES]
     return Litestar(
-        [Router("/v1", route_handlers=routes), *sockets.ROUTES],
+        [Router("/v1", route_handlers=routes), *sockets.ROUTES, *execs.ROUTES],
         state=State({"services": services}),
         guards=[check_role],
         before_request=check_body,

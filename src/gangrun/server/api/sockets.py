@@ -26,11 +26,11 @@ _AFTER_HELLO: msgspec.msgpack.Decoder[wire.Report | wire.Changed | wire.Heartbea
 )
 _CHUNK = msgspec.msgpack.Decoder(wire.LogChunk)
 _HEARTBEAT = encode(wire.Heartbeat())
-_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _log = logging.getLogger(__name__)
 
 
-class _ClosedError(Exception):
+class ClosedError(Exception):
     pass
 
 
@@ -49,14 +49,14 @@ async def control_socket(socket: Socket) -> None:
     try:
         finished, _ = await asyncio.wait([*tasks, link.closed], return_when=asyncio.FIRST_COMPLETED)
         for task in finished:
-            with suppress(_ClosedError):
+            with suppress(ClosedError):
                 task.result()
     finally:
         link.close()
         for task in tasks:
             task.cancel()
         writer.post(lambda batch: batch.disconnect(link))
-    await _close(socket)
+    await close(socket)
 
 
 @websocket(wire.LOGS_PATH, opt=FOR_AGENTS)
@@ -65,14 +65,14 @@ async def logs_socket(socket: Socket) -> None:
     await socket.accept()
     try:
         while True:
-            ack = await _take(services, _CHUNK.decode(await _receive(socket)))
-            await _send(socket, msgspec.msgpack.encode(ack))
+            ack = await _take(services, _CHUNK.decode(await receive(socket)))
+            await send(socket, msgspec.msgpack.encode(ack))
             await asyncio.sleep(0)  # A flood of queued chunks would otherwise never yield the loop.
-    except _ClosedError:
+    except ClosedError:
         pass
-    except _UNREADABLE as error:
+    except UNREADABLE as error:
         _log.warning("Dropped a logs connection that sent an unreadable message: %s", error)
-    await _close(socket)
+    await close(socket)
 
 
 async def _take(services: Services, chunk: wire.LogChunk) -> wire.LogAck:
@@ -90,18 +90,18 @@ async def _take(services: Services, chunk: wire.LogChunk) -> wire.LogAck:
 
 async def _listen(socket: Socket, link: Link, writer: Writer) -> None:
     try:
-        hello = _read_hello(await _receive(socket))
+        hello = _read_hello(await receive(socket))
         link.name = hello.name
         link.heard()
         await writer.run(lambda batch: batch.connect(link, hello))
     except GangError as error:
         passing = isinstance(error, ConflictError | StorageError | UnreachableError)
-        await _send(socket, encode(wire.Refused(str(error), final=not passing)))
+        await send(socket, encode(wire.Refused(str(error), final=not passing)))
         return
     while True:
         try:
-            message = _AFTER_HELLO.decode(await _receive(socket))
-        except _UNREADABLE as error:
+            message = _AFTER_HELLO.decode(await receive(socket))
+        except UNREADABLE as error:
             _log.warning(
                 "Dropped the connection of %s, which sent an unreadable message: %s", link.name, error
             )
@@ -115,7 +115,7 @@ async def _listen(socket: Socket, link: Link, writer: Writer) -> None:
 
 async def _speak(socket: Socket, link: Link) -> None:
     while True:
-        await _send(socket, await link.next_message())
+        await send(socket, await link.next_message())
 
 
 def _read_hello(data: bytes) -> wire.Hello:
@@ -123,7 +123,7 @@ def _read_hello(data: bytes) -> wire.Hello:
         protocol = msgspec.msgpack.decode(data, type=_AnyHello).protocol
         if protocol == wire.PROTOCOL:
             return msgspec.msgpack.decode(data, type=wire.Hello)
-    except _UNREADABLE as error:
+    except UNREADABLE as error:
         raise InvalidError(
             f"The agent's greeting is not valid ({error}): check its options, "
             f"and that it runs gangrun {__version__} as the server does."
@@ -134,21 +134,21 @@ def _read_hello(data: bytes) -> wire.Hello:
     )
 
 
-async def _receive(socket: Socket) -> bytes:
+async def receive(socket: Socket) -> bytes:
     event = await socket.receive()
     if event["type"] != "websocket.receive":
-        raise _ClosedError
+        raise ClosedError
     return event.get("bytes") or b""
 
 
-async def _send(socket: Socket, data: bytes) -> None:
+async def send(socket: Socket, data: bytes) -> None:
     try:
         await socket.send_bytes(data)
     except Exception as error:  # Which one tells of a closed socket varies with who noticed first.
-        raise _ClosedError from error
+        raise ClosedError from error
 
 
-async def _close(socket: Socket) -> None:
+async def close(socket: Socket) -> None:
     with suppress(Exception):
         async with asyncio.timeout(1):
             await socket.close()

@@ -1,0 +1,36 @@
+"""`gang exec`."""
+
+import click
+
+from gangrun.cli.completing import complete_job
+from gangrun.cli.context import client_for, server_options
+
+
+@click.command("exec")
+@click.argument("job", metavar="ID", shell_complete=complete_job)
+@click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
+@click.option(
+    "-r",
+    "--rank",
+    type=click.IntRange(0, 10**9),
+    default=0,
+    metavar="R",
+    help="Beside this rank. Default: 0.",
+)
+@server_options
+def exec(job: str, command: tuple[str, ...], rank: int) -> int:
+    """Run a command beside a rank of a running job.
+
+    It gets the rank's node, variables and folder. Standard input, output and the exit status are relayed;
+    there is no terminal. It is killed when you leave, or when the job ends.
+
+    \b
+    Examples:
+      gang exec 12 --rank 9 -- nvidia-smi
+      gang exec 12 -- sh -c 'cat > notes.txt' < notes.txt
+    """
+    from gangrun.client.exec import run_beside
+    from gangrun.model.exec import Command
+
+    connection = client_for(f"job {job}").connection
+    return run_beside(connection, Command(job=job, rank=rank, argv=list(command)))

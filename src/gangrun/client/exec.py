@@ -1,0 +1,87 @@
+"""The caller's end of `gang exec`."""
+
+import os
+import select
+import threading
+from contextlib import suppress
+
+import msgspec
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from gangrun.model import exec as protocol
+from gangrun.model.errors import GangError, InvalidError, UnreachableError
+from gangrun.model.exec import Command, Data, Ended, Failed, Taken
+from gangrun.transport.connection import Connection
+
+_KEEP_OPEN_S = 15.0
+_decoder: msgspec.msgpack.Decoder[protocol.ToCaller] = msgspec.msgpack.Decoder(protocol.ToCaller)
+
+
+def run_beside(connection: Connection, command: Command) -> int:
+    """Relays this process's standard streams, and returns the command's exit status."""
+    try:
+        request = msgspec.msgpack.encode(command)
+    except UnicodeEncodeError as error:
+        raise InvalidError(f"{error.object!a} is not valid UTF-8: pass it on standard input.") from None
+    url, tls, headers = connection.socket_target(protocol.EXEC_PATH)
+    try:
+        link = connect(
+            url,
+            ssl=tls,
+            additional_headers=headers,
+            proxy=None,
+            compression=None,
+            ping_interval=None,
+            max_queue=None,  # the window bounds it
+            close_timeout=1,
+        )
+    except (OSError, WebSocketException) as error:
+        raise UnreachableError(
+            f"Cannot open a WebSocket to {connection.url} ({error}): "
+            "let any proxy pass WebSockets, and check that the server is this release."
+        ) from None
+    with link, suppress(WebSocketException):
+        link.send(request)
+        return _converse(link)
+    raise UnreachableError(
+        "Lost the connection to the server or the node, which ends the command: the job is unaffected."
+    )
+
+
+def _converse(link: ClientConnection) -> int:
+    credit = threading.Semaphore(protocol.WINDOW)
+    threading.Thread(target=_send_input, args=(link, credit), daemon=True).start()
+    while True:
+        try:
+            message = _decoder.decode(link.recv(_KEEP_OPEN_S, decode=False))
+        except TimeoutError:
+            link.send(msgspec.msgpack.encode(Taken(0)))
+            continue
+        match message:
+            case Data(stream, data):
+                while data:
+                    select.select([], [stream], [])
+                    data = data[os.write(stream, data) :]
+                with suppress(WebSocketException):  # the rest may have arrived already
+                    link.send(msgspec.msgpack.encode(Taken()))
+            case Taken():
+                credit.release()
+            case Ended(status):
+                return status
+            case Failed(text):
+                raise GangError(text)
+
+
+def _send_input(link: ClientConnection, credit: threading.Semaphore) -> None:
+    data = b"?"
+    while data and credit.acquire():
+        try:
+            select.select([protocol.STDIN], [], [])
+            data = os.read(protocol.STDIN, protocol.CHUNK_BYTES)
+        except OSError:
+            data = b""
+        try:
+            link.send(msgspec.msgpack.encode(Data(protocol.STDIN, data)))
+        except (WebSocketException, OSError):
+            return

@@ -1,0 +1,106 @@
+"""`gang exec`: joins a caller's WebSocket to one that the rank's agent opens for it."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+from litestar import websocket
+from litestar.params import PathParameter
+from msgspec.structs import replace
+
+from gangrun.model import wire
+from gangrun.model.errors import ConflictError, DeniedError, GangError, InvalidError, UnreachableError
+from gangrun.model.exec import ANSWER_PATH, EXEC_PATH, Command, Failed
+from gangrun.model.job import Phase
+from gangrun.server.api.access import AGENT, FOR_AGENTS, role_of
+from gangrun.server.api.requests import services_of
+from gangrun.server.api.sockets import UNREADABLE, ClosedError, Socket, close, receive, send
+
+_ANSWER_S = 30.0
+_awaited: dict[str, "asyncio.Future[tuple[Socket, asyncio.Event]]"] = {}
+"""By ticket: the agent's socket, and what to set once it is no longer needed."""
+
+
+@websocket(EXEC_PATH, opt=FOR_AGENTS)
+async def exec_socket(socket: Socket) -> None:
+    await socket.accept()
+    with suppress(ClosedError, *UNREADABLE):
+        command = msgspec.msgpack.decode(await receive(socket), type=Command)
+        try:
+            node, run = _locate(socket, command)
+            agent, finished = await _summon(socket, node)
+        except GangError as error:
+            failure = Failed(str(error), final=not isinstance(error, UnreachableError))
+            await send(socket, msgspec.msgpack.encode(failure))
+        else:
+            try:
+                await send(agent, msgspec.msgpack.encode(replace(command, run=run)))
+                await _join(socket, agent)
+            finally:
+                finished.set()
+    await close(socket)
+
+
+@websocket(ANSWER_PATH + "/{ticket:str}", opt=FOR_AGENTS)
+async def answer_socket(socket: Socket, ticket: Annotated[str, PathParameter()]) -> None:
+    await socket.accept()
+    if (awaited := _awaited.pop(ticket, None)) and not awaited.done():
+        finished = asyncio.Event()
+        awaited.set_result((socket, finished))
+        await finished.wait()
+    await close(socket)
+
+
+def _locate(socket: Socket, command: Command) -> tuple[str, wire.RunId]:
+    services = services_of(socket)
+    if role_of(socket) == AGENT:
+        # Only a job's own nodes are told its uid, so the agents' token alone opens no job.
+        own = services.writer.core.cluster.jobs.get(command.job)
+        if not (command.detached and own and command.run == wire.RunId(own.id, own.uid, len(own.attempts))):
+            raise DeniedError(
+                "This is the agents' token, which only joins nodes: use the server's admin.token."
+            )
+    job = services.job(command.job)
+    attempt = job.active
+    if attempt is None or attempt.phase is not Phase.RUNNING:
+        state = "ending" if attempt and attempt.phase is Phase.ENDING else job.state
+        raise ConflictError(f"Job {job.id} is {state}, and commands run only beside ranks that are running.")
+    if not 0 <= command.rank < attempt.world_size:
+        raise InvalidError(
+            f"Job {job.id} has no rank {command.rank}: choose from 0 to {attempt.world_size - 1}."
+        )
+    nodes = [grant.node for grant in attempt.grants for _ in range(grant.procs)]
+    return nodes[command.rank], wire.RunId(job.id, job.uid, attempt.number)
+
+
+async def _summon(socket: Socket, node: str) -> tuple[Socket, asyncio.Event]:
+    ticket = secrets.token_hex(16)
+    _awaited[ticket] = asyncio.get_running_loop().create_future()
+    answered = _awaited[ticket]
+    try:
+        if await services_of(socket).writer.run(lambda batch: batch.tell(node, wire.Exec(ticket))):
+            await asyncio.wait([answered], timeout=_ANSWER_S)
+    finally:
+        _awaited.pop(ticket, None)
+    if not answered.done():
+        raise UnreachableError(f"The agent of {node} does not answer: see `gang nodes`, and try again.")
+    return answered.result()
+
+
+async def _join(caller: Socket, agent: Socket) -> None:
+    async def copy(source: Socket, target: Socket) -> None:
+        with suppress(ClosedError):
+            while True:
+                await send(target, await receive(source))
+
+    copies = [asyncio.create_task(copy(caller, agent)), asyncio.create_task(copy(agent, caller))]
+    try:
+        await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in copies:
+            task.cancel()
+
+
+ROUTES = [exec_socket, answer_socket]
