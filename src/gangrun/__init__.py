@@ -4,20 +4,30 @@ from __future__ import annotations
 
 __version__ = "0.1.0"
 __all__ = ["Checkpoint", "Info", "checkpoint", "info", "last_checkpoint", "should_stop"]
+__all__ += ["Client", "GangError", "Job", "JobFailedError", "job"]
 
 # Names load on first use, because the command line and every keeper import this package too.
 _HOMES = {
     "Checkpoint": "worker.checkpoints",
+    "Client": "sdk.client",
+    "GangError": "model.errors",
     "Info": "worker.identity",
+    "Job": "sdk.job",
+    "JobFailedError": "sdk.job",
     "checkpoint": "worker.checkpoints",
     "info": "worker.identity",
+    "job": "worker.function",
     "last_checkpoint": "worker.checkpoints",
     "should_stop": "worker.stopping",
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from gangrun.model.errors import GangError
+    from gangrun.sdk.client import Client
+    from gangrun.sdk.job import Job, JobFailedError
     from gangrun.worker.checkpoints import Checkpoint, checkpoint, last_checkpoint
+    from gangrun.worker.function import job
     from gangrun.worker.identity import Info, info
     from gangrun.worker.stopping import should_stop
 else:
@@ -27,7 +37,13 @@ else:
             raise AttributeError(f"module 'gangrun' has no attribute {name!r}")
         from importlib import import_module
 
-        value = globals()[name] = getattr(import_module(f"gangrun.{_HOMES[name]}"), name)
+        try:
+            value = getattr(import_module(f"gangrun.{_HOMES[name]}"), name)
+        except ModuleNotFoundError as error:
+            if error.name not in ("gangrun.model", "gangrun.sdk"):
+                raise
+            value = import_module("gangrun.worker.absent").stand_in(name)  # This is an agent's lent copy.
+        globals()[name] = value
         return value
 
     def __dir__() -> list[str]:

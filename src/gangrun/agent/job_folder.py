@@ -28,6 +28,7 @@ class JobFolder:
         self.path = parent / f"{run.job}-{run.uid}"
         self.work = self.path / "work"
         self.output = self.path / "output"
+        self.payload = self.path / "payload"
         self.own_environment = self.path / "environment"
         self.setup_done = self.path / "setup-done"
         self.undelivered = self.path / "undelivered"
@@ -42,14 +43,22 @@ class JobFolder:
     def unpack(self, connection: Connection, snapshot: str, cache: Path) -> None:
         if self.work.exists():
             return
-        manifest = blobs.get_manifest(connection, snapshot)
+        draft = self._fetch(connection, snapshot, cache)
+        stamps = {relative: _stamp(status) for relative, status in _walk(draft).items()}
+        write_file(self._unpacked, msgspec.json.encode(stamps))
+        draft.rename(self.work)
+
+    def unpack_payload(self, connection: Connection, payload: str, cache: Path) -> None:
+        if not self.payload.exists():
+            self._fetch(connection, payload, cache).rename(self.payload)
+
+    def _fetch(self, connection: Connection, digest: str, cache: Path) -> Path:
+        manifest = blobs.get_manifest(connection, digest)
         blobs.download(connection, (entry.digest for entry in manifest.files), cache)
         draft = Path(tempfile.mkdtemp(prefix="unpacking-", dir=self.path))
         folders.unpack(manifest, cache, draft)
         abandonment_check()()
-        stamps = {relative: _stamp(status) for relative, status in _walk(draft).items()}
-        write_file(self._unpacked, msgspec.json.encode(stamps))
-        draft.rename(self.work)
+        return draft
 
     def collect(self, connection: Connection, order: Prepare) -> list[str]:
         """Sends what the job has made. Returns the names of files that could not be sent."""

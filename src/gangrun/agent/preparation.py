@@ -55,6 +55,10 @@ class Workplace:
 
     async def fetch_code(self) -> None:
         site, snapshot = self._site, self._spec.snapshot
+        if payload := self._spec.payload:
+            await site.patiently(
+                lambda: in_thread(self._job.unpack_payload, site.connection, payload, site.blob_cache)
+            )
         if self._spec.workdir is not None:
             if not await in_thread(self.workdir.is_dir):
                 raise InvalidError(
@@ -152,6 +156,8 @@ class Workplace:
         }
         if self._spec.snapshot:
             env["GANG_CODE_DIGEST"] = self._spec.snapshot
+        if self._spec.payload:
+            env["GANG_PAYLOAD_DIR"] = str(self._job.payload)
         if order.array_index is not None:
             env["GANG_ARRAY_INDEX"] = str(order.array_index)
         return env

@@ -52,11 +52,15 @@ def configured_login(ctx: click.Context | None = None) -> "Login | None":
 
 def open_client() -> "Client":
     """For the configured server, or else the private cluster, which starts at the first call."""
+    return client_of(configured_login())
+
+
+def client_of(login: "Login | None") -> "Client":
     from gangrun.client.client import Client
     from gangrun.client.settings import gang_home
     from gangrun.transport.connection import Connection
 
-    if login := configured_login():
+    if login:
         connection = Connection(login.server, login.token)
         return Client(lambda: connection, on_outage=_report_outage)
     from gangrun.private.launcher import connect

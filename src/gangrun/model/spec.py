@@ -55,6 +55,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
 
     snapshot: Digest | None = None
     """The blob that holds the `Manifest` of the working folder."""
+    payload: Digest | None = None
+    """The same, of files that are not the user's, such as a pickled call. See `GANG_PAYLOAD_DIR`."""
     workdir: str | None = None
     """An absolute path to run in, in place of a snapshot."""
     python: str | None = None

@@ -31,6 +31,17 @@ class Checkpoint:
 _saved_outside_a_job: list[Checkpoint] = []
 
 
+@contextmanager
+def fresh_start() -> Iterator[None]:
+    """Outside a job, what is saved within this block and what is saved around it know nothing of each other."""
+    around = _saved_outside_a_job[:]
+    _saved_outside_a_job.clear()
+    try:
+        yield
+    finally:
+        _saved_outside_a_job[:] = around
+
+
 def last_checkpoint() -> Checkpoint | None:
     """The checkpoint that this attempt resumes from, the same on every rank; None on a fresh start.
 

@@ -38,8 +38,8 @@ async def _submit(services: Services, submission: Submission) -> Submitted:
     key, spec = submission.key, submission.spec
     if key and (earlier := history.find_submission(services.database, submission.user, key)):
         return earlier
-    if spec.snapshot:
-        await in_thread(services.blobs.check_snapshot, spec.snapshot, services.settings.max_snapshot_bytes)
+    for folder in filter(None, (spec.snapshot, spec.payload)):
+        await in_thread(services.blobs.check_snapshot, folder, services.settings.max_snapshot_bytes)
     await services.before_submit(spec)
     return await services.writer.run(lambda batch: batch.submit(submission))
 

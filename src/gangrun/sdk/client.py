@@ -1,0 +1,133 @@
+"""What the `gang` command does, for programs."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, Unpack
+
+from msgspec.structs import replace
+
+from gangrun.cli.context import client_of
+from gangrun.client.job_options import JobOptions
+from gangrun.client.payload import send_payload
+from gangrun.client.policy_file import apply_setting, read_policy
+from gangrun.client.prepare import prepare
+from gangrun.client.settings import find_login, user_name
+from gangrun.model import api
+from gangrun.model.errors import InvalidError
+from gangrun.model.policy import Policy
+from gangrun.model.spec import JobSpec
+from gangrun.model.units import parse_duration
+from gangrun.sdk import packing, returned
+from gangrun.sdk.job import Job, LogReporter
+from gangrun.sdk.options import AnyPath, Duration, Options, as_text, read_options
+from gangrun.worker import calling
+from gangrun.worker.function import JobFunction
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Client:
+    """Finds its server as `gang` does: by these arguments, by variables, or by what `gang login` saved.
+
+    With no server it uses the private cluster on this machine, which starts at the first call.
+    """
+
+    def __init__(self, server: str | None = None, token: str | None = None) -> None:
+        login = find_login(os.environ, server, token)
+        if login is None and token:
+            raise InvalidError("A token was given, but no server: give server= too, or set GANG_SERVER.")
+        self._api = client_of(login)
+
+    def submit(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Queues a call for every rank to make, with the options that `@gangrun.job` gave the function."""
+        calling.refuse_while_importing()
+        if isinstance(function, JobFunction):
+            call, given = packing.Call(function._function, function._original, args, kwargs), function._given
+        else:
+            call, given = packing.Call(function, function, args, kwargs), {}
+        options = read_options(given)
+        if options.array:
+            raise InvalidError("A function cannot be an array: submit it once for each set of arguments.")
+        folder = Path(options.fields.get("workdir", ".")).resolve()
+        files = packing.pack(call, folder, same_machine=self._api.private)
+        defaults: dict[str, Any] = {"name": call.name[:200]}
+        if self._api.private:
+            defaults["python"] = sys.executable  # A notebook's kernel is often not the activated environment.
+        command = [*returned.COMMAND, *filter(None, [packing.source_file(call, folder)]), call.name]
+        spec = self._prepare(JobSpec(**{**defaults, **options.fields, "command": command}))
+        payload = send_payload(self._api, files, f"The call of {call.name}, with its arguments,")
+        return self._queue(replace(spec, payload=payload), options)[0]
+
+    def run(self, command: str | Sequence[AnyPath] | None = None, **options: Unpack[Options]) -> Job[None]:
+        """`gang run -d`. No shell runs the command, which may be left to `file=`."""
+        given = read_options(options, command=command)
+        if given.array:
+            raise InvalidError("The file describes an array: submit it with run_array.")
+        return self._queue(self._prepare(given.spec()), given)[0]
+
+    def run_array(
+        self, array: str | Iterable[int], command: str | Sequence[AnyPath] | None = None, **options: Unpack[Options]
+    ) -> list[Job[None]]:
+        """One job for each index, as with `--array`."""
+        given = read_options(options, command=command, array=array if isinstance(array, str) else list(array))
+        return self._queue(self._prepare(given.spec()), given)
+
+    def job(self, job_id: str | int, /) -> Job[Any]:
+        return Job(self._api, self._api.job(str(job_id)).id)
+
+    def jobs(
+        self,
+        *,
+        user: str | None = None,
+        name: str | None = None,
+        queue: str | None = None,
+        state: str | Sequence[str] = (),
+    ) -> list[api.JobSummary]:
+        """Everyone's, ended or not, newest first. `name` may hold `*`."""
+        states = [state] if isinstance(state, str) else state
+        return self._api.jobs(user=user, name=name, queue=queue, states=states)
+
+    def nodes(self) -> list[api.NodeView]:
+        return self._api.nodes()
+
+    def drain_node(self, name: str, *, reason: str | None = None, now: bool = False) -> None:
+        """Gives it no new work. With `now`, its jobs also save and restart elsewhere."""
+        self._api.drain_node(name, api.DrainRequest(reason, now) if reason else api.DrainRequest(now=now))
+
+    def resume_node(self, name: str) -> None:
+        self._api.resume_node(name)
+
+    def remove_node(self, name: str) -> None:
+        self._api.remove_node(name)
+
+    def queues(self) -> list[api.QueueView]:
+        return self._api.queues()
+
+    def usage(self, *, last: Duration | None = None) -> list[api.UsageRow]:
+        """By user and queue, over that last stretch of time, or else ever."""
+        return self._api.usage(None if last is None else time.time() - parse_duration(as_text(last)))
+
+    def policy(self) -> Policy:
+        return self._api.policy()
+
+    def set_policy(self, key: str, value: object) -> None:
+        """One setting, as in `set_policy("queues.gpu.max_time", "2d")`."""
+        self._api.set_policy(apply_setting(self._api.policy(), key, as_text(value) or "none"))
+
+    def apply_policy(self, file: AnyPath) -> None:
+        """Replaces the whole policy with a TOML or YAML file's."""
+        self._api.set_policy(read_policy(Path(file)))
+
+    def _prepare(self, spec: JobSpec) -> JobSpec:
+        calling.refuse_while_importing()
+        return prepare(self._api, spec, os.environ, LogReporter())
+
+    def _queue(self, spec: JobSpec, options: JobOptions) -> list[Job[Any]]:
+        submitted = self._api.submit(
+            spec, user_name(os.environ), array=options.array, hold=bool(options.hold)
+        )
+        return [Job(self._api, job) for job in LogReporter().submitted(submitted)]

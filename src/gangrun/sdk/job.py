@@ -1,0 +1,177 @@
+"""A handle on a submitted job."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Generic, Self, TypeVar, Unpack
+
+from gangrun.cli import verdict
+from gangrun.cli.log_lines import print_lines
+from gangrun.cli.text import log_text, printable
+from gangrun.client import pull
+from gangrun.client.client import Client
+from gangrun.client.merge import merge_results
+from gangrun.client.prepare import Reporter, prepare_changes
+from gangrun.client.settings import user_name
+from gangrun.model.api import Explanation, JobView, LogLine, Submitted
+from gangrun.model.errors import ConflictError, GangError, InvalidError
+from gangrun.model.job import JobState
+from gangrun.model.units import parse_duration
+from gangrun.sdk.options import AnyPath, Duration, Options, as_text, read_options
+from gangrun.sdk.returned import fetch_values
+
+R = TypeVar("R", covariant=True)
+log = logging.getLogger("gangrun")
+
+
+class LogReporter(Reporter):
+    def note(self, message: str) -> None:
+        log.info("%s", message)
+
+    def warn(self, message: str) -> None:
+        log.warning("%s", message)
+
+    def submitted(self, submitted: Submitted) -> list[str]:
+        self.note(f"Submitted job {submitted.id}.")
+        for warning in submitted.warnings:
+            self.warn(warning)
+        return submitted.jobs
+
+
+class JobFailedError(GangError):
+    """The job failed or was cancelled. The message is the verdict, with the traceback that came first."""
+
+    def __init__(self, job: JobView) -> None:
+        super().__init__(job)
+        self.job = job
+        """As `Job.show()` gives it: see its `state` and `cause`."""
+
+    def __str__(self) -> str:
+        job = self.job
+        cause = verdict.describe_cause(job.cause) if job.cause and job.state is JobState.FAILED else []
+        lines = [verdict.headline(job), *cause, verdict.next_step(job)]
+        return printable("\n".join(filter(None, lines)), lines=True)
+
+
+class Job(Generic[R]):
+    """It goes on whatever becomes of this process. `Client.job(id)` finds it again."""
+
+    def __init__(self, client: Client, job_id: str) -> None:
+        self._client = client
+        self.id = job_id
+
+    def __repr__(self) -> str:
+        return f"<gangrun.Job {self.id}>"
+
+    @property
+    def state(self) -> JobState:
+        """Equal to "queued", "running", "succeeded", "failed" or "cancelled"."""
+        return self.show().state
+
+    def show(self) -> JobView:
+        return self._client.job(self.id)
+
+    def why(self) -> Explanation:
+        return self._client.why(self.id)
+
+    def wait(self, timeout: Duration | None = None) -> JobState:
+        """How it ended. Raises TimeoutError if it has not by then, and leaves it running."""
+        job = self._client.wait(self.id, _seconds(timeout))
+        if not job.state.final:
+            raise TimeoutError(printable(verdict.headline(job)))
+        return job.state
+
+    def result(self, timeout: Duration | None = None) -> R:
+        """Waits, and gives what rank 0 returned. Raises JobFailedError unless the job succeeded."""
+        value: R = fetch_values(self._client, self._succeeded(timeout), [0])[0]
+        return value
+
+    def results(self, timeout: Duration | None = None) -> list[R]:
+        """Like `result`, for every rank in order."""
+        job = self._succeeded(timeout)
+        return fetch_values(self._client, job, range(job.attempts[-1].world_size))
+
+    def logs(self, *, rank: int | None = None, attempt: int | None = None, tail: int | None = None) -> str:
+        """Its output so far. Lines are tagged as in `gang logs`, unless they are all one rank's."""
+        pages = self._client.logs(self.id, rank=rank, attempt=attempt, tail=tail)
+        lines = [line for page in pages for line in page if rank in (None, line.rank)]
+        return "".join(
+            f"{_tag(line) * (rank is None)}{log_text(text, colour=False)}\n"
+            for line in lines
+            for text in line.text.removesuffix("\n").split("\n")
+        )
+
+    def follow(self, *, rank: int | None = None, tail: int | None = None) -> Self:
+        """Prints its output as it comes, until it ends."""
+        for lines in self._client.logs(self.id, rank=rank, tail=tail, follow=True):
+            print_lines(lines)
+        return self
+
+    def cancel(self, *, now: bool = False) -> None:
+        """Returns at once. The ranks get their grace period to save in, unless `now`."""
+        self._client.patiently(lambda link: self._client.cancel(self.id, now=now))
+
+    def hold(self) -> None:
+        self._client.hold(self.id)
+
+    def suspend(self) -> None:
+        self._client.suspend(self.id)
+
+    def resume(self, *, time: Duration | None = None) -> None:
+        """Lets a held, suspended, failed or cancelled job go on; `time` is a new allowance."""
+        self._client.resume(self.id, _seconds(time))
+
+    def set_priority(self, priority: int) -> None:
+        self._client.set_priority(self.id, priority)
+
+    def rerun(self, command: str | Sequence[AnyPath] | None = None, **options: Unpack[Options]) -> "Job[R]":
+        """A new job with the same code and arguments. Options, and a command, replace this one's."""
+        given, reporter = read_options(options, command=command), LogReporter()
+        if given.array or given.hold:
+            raise InvalidError("A rerun cannot be an array, or be held: submit a new job.")
+        changes = prepare_changes(self._client, self.id, given.fields, os.environ, reporter)
+        submitted = self._client.rerun(self.id, user_name(os.environ), changes)
+        return Job(self._client, reporter.submitted(submitted)[0])
+
+    def pull(self, folder: AnyPath | None = None, *, force: bool = False) -> Path:
+        """Fetches the files that it made, by default into ./gang-ID. `force` replaces files that differ."""
+        results = self._client.results(self.id)
+        if not results and not self.state.final:
+            raise ConflictError(f"Job {self.id} has no results until an attempt ends: call wait() first.")
+        merged, renamed = merge_results(results)
+        place = Path(folder or f"gang-{self.id}").absolute()
+        pull.pull_results(self._client, merged, place, force=force)
+        for path, node, kept_as in renamed:
+            log.warning("%s differs on %s: that one is %s.", path, node, kept_as)
+        return place
+
+    def pull_checkpoint(
+        self, folder: AnyPath | None = None, *, step: int | None = None, force: bool = False
+    ) -> Path:
+        """Fetches the checkpoint of that step, or the newest."""
+        saved = pull.choose_checkpoint(self.id, self._client.checkpoints(self.id), step)
+        place = Path(folder or f"gang-{self.id}/checkpoint-{saved.step}").absolute()
+        pull.pull_checkpoint(self._client, saved, place, os.environ, force=force)
+        return place
+
+    def _succeeded(self, timeout: Duration | None) -> JobView:
+        while True:
+            self.wait(timeout)
+            job = self.show()
+            if job.state is JobState.SUCCEEDED:
+                return job
+            if job.state.final:  # Else someone has just resumed it.
+                raise JobFailedError(job)
+
+
+def _seconds(duration: Duration | None) -> float | None:
+    if isinstance(duration, int | float):
+        return min(max(0.0, duration), 1e9)
+    return None if duration is None else parse_duration(as_text(duration))
+
+
+def _tag(line: LogLine) -> str:
+    if line.stream == "gang":
+        return "[gang] "
+    return f"[{line.node}] " if line.rank is None else f"[rank {line.rank}] "

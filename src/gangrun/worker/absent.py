@@ -1,0 +1,15 @@
+"""An agent lends only the in-job calls, yet a module that also names `Client` or `Job` must import there."""
+
+from __future__ import annotations
+
+
+def stand_in(name: str) -> type:
+    """It can be imported, put in an annotation and caught, but not used."""
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise RuntimeError(
+            f"gangrun.{name} needs gangrun installed, and this job's environment has only the in-job calls: "
+            "add gangrun to the job's dependencies."
+        )
+
+    return type(name, (Exception,), {"__new__": refuse, "__class_getitem__": classmethod(lambda cls, _: cls)})
