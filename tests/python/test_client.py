@@ -18,7 +18,9 @@ def client(trio, monkeypatch):
 
 def test_a_command_is_run_steered_pulled_and_rerun(client, tmp_path):
     script = "echo $WORD > word.txt; echo said $WORD"
-    job = client.run(["sh", "-c", script], name="talk", hold=True, time=timedelta(hours=1), env={"WORD": "one"})
+    job = client.run(
+        ["sh", "-c", script], name="talk", hold=True, time=timedelta(hours=1), env={"WORD": "one"}
+    )
     job.set_priority(7)
 
     assert job.state == "queued"
@@ -53,7 +55,7 @@ def test_nodes_and_policy_are_managed(client, tmp_path):
     try:
         assert client.queues()[0].policy.max_nodes == 2
     finally:
-        (tmp_path / "policy.toml").touch()
+        (tmp_path / "policy.toml").write_text('scheduling = "default"')
         client.apply_policy(tmp_path / "policy.toml")
     assert client.policy().queues == {}
     with pytest.raises(gangrun.GangError, match="no job"):

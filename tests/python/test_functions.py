@@ -93,9 +93,9 @@ def test_a_packages_function_is_imported_there_and_keeps_its_modules_globals(tri
             return Client().submit(train.options(python=python), 5)
         """,
     )
-    script = f"import sys; sys.path.append('src'); from lab import train; print(train.start({bare_python!r}).result())"
+    script = "import sys; sys.path.append('src'); from lab.train import *; print(start(sys.argv[1]).result())"
 
-    assert python(trio, "-c", script) == "15\n"
+    assert python(trio, "-c", script, bare_python) == "15\n"
 
 
 def test_a_module_that_submits_as_it_is_imported_does_not_multiply(trio):
@@ -122,9 +122,15 @@ def test_a_notebook_uses_the_private_cluster_and_sees_its_cells_in_a_remote_trac
 
     try:
         cell("import gangrun\ndef share(rank, missing):\n    return 6 // (rank - missing)")
-        cell("@gangrun.job(nodes=2, retries=0)\ndef f(x):\n    print('hi')\n    return share(gangrun.info().rank, x)")
+        cell(
+            "@gangrun.job(nodes=2, retries=0)\ndef f(x):\n"
+            "    print('hi')\n    return share(gangrun.info().rank, x)"
+        )
         good = cell("print(f(-1), f.submit(-1).follow().results())")
         bad = cell("f.submit(1).result()")
+        cell("import sys, types; sys.modules['torch'] = types.ModuleType('torch'); import torch as t")
+        cell("import logging; logging.basicConfig(level='INFO')")
+        cell("@gangrun.job(hold=True)\ndef g():\n    t.distributed.barrier()\ng.submit().cancel()")
     finally:
         kernel.stop_channels()
         manager.shutdown_kernel(now=True)
@@ -133,6 +139,7 @@ def test_a_notebook_uses_the_private_cluster_and_sees_its_cells_in_a_remote_trac
     assert good["status"] == "ok", good
     assert "[rank 1] hi" in "".join(printed)
     assert "6 [6, 3]" in "".join(printed)
+    assert "Framework: pytorch, as the notebook uses torch.distributed." in "".join(printed)
     assert bad["ename"] == "JobFailedError"
     assert "First to fail: rank 1" in bad["evalue"]
     assert "return 6 // (rank - missing)" in bad["evalue"]

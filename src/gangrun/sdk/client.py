@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 from msgspec.structs import replace
 
 from gangrun.cli.context import client_of
+from gangrun.client.framework import settle
 from gangrun.client.job_options import JobOptions
 from gangrun.client.payload import send_payload
 from gangrun.client.policy_file import apply_setting, read_policy
@@ -22,6 +23,7 @@ from gangrun.model.spec import JobSpec
 from gangrun.model.units import parse_duration
 from gangrun.sdk import packing, returned
 from gangrun.sdk.job import Job, LogReporter
+from gangrun.sdk.libraries import libraries_of
 from gangrun.sdk.options import AnyPath, Duration, Options, as_text, read_options
 from gangrun.worker import calling
 from gangrun.worker.function import JobFunction
@@ -58,7 +60,8 @@ class Client:
         if self._api.private:
             defaults["python"] = sys.executable  # A notebook's kernel is often not the activated environment.
         command = [*returned.COMMAND, *filter(None, [packing.source_file(call, folder)]), call.name]
-        spec = self._prepare(JobSpec(**{**defaults, **options.fields, "command": command}))
+        spec = JobSpec(**{**defaults, **options.fields, "command": command})
+        spec = self._prepare(settle(spec, None, LogReporter().note, libraries_of(call.function, folder)))
         payload = send_payload(self._api, files, f"The call of {call.name}, with its arguments,")
         return self._queue(replace(spec, payload=payload), options)[0]
 
@@ -70,7 +73,10 @@ class Client:
         return self._queue(self._prepare(given.spec()), given)[0]
 
     def run_array(
-        self, array: str | Iterable[int], command: str | Sequence[AnyPath] | None = None, **options: Unpack[Options]
+        self,
+        array: str | Iterable[int],
+        command: str | Sequence[AnyPath] | None = None,
+        **options: Unpack[Options],
     ) -> list[Job[None]]:
         """One job for each index, as with `--array`."""
         given = read_options(options, command=command, array=array if isinstance(array, str) else list(array))

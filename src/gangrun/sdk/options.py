@@ -39,6 +39,7 @@ class Options(TypedDict, total=False):
     resume_from: str | None
     env: Mapping[str, object] | Sequence[str] | None
     env_file: AnyPath | Sequence[AnyPath] | None
+    framework: str | None
     python: AnyPath | None
     setup: str | None
     workdir: AnyPath | None

@@ -67,7 +67,7 @@ def run() -> None:
     cloudpickle = importlib.import_module("cloudpickle")
     sys.path[:1] = [os.path.abspath(folder) for folder in about["path"]]
     for name, lines in about["sources"].items():
-        linecache.cache[name] = (0, None, lines, name)
+        linecache.cache[name] = (0, None, lines, name)  # With no time, it is never checked against a file.
     del sys.argv[1:]
     function, args, kwargs = _load(payload / CALL)
     _leave(function(*args, **kwargs), cloudpickle)

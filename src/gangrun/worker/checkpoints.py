@@ -33,7 +33,7 @@ _saved_outside_a_job: list[Checkpoint] = []
 
 @contextmanager
 def fresh_start() -> Iterator[None]:
-    """Outside a job, what is saved within this block and what is saved around it know nothing of each other."""
+    """Outside a job, keeps what is saved within this block apart from what is saved around it."""
     around = _saved_outside_a_job[:]
     _saved_outside_a_job.clear()
     try:
