@@ -113,6 +113,7 @@ class Cluster:
         self.nodes = {}
         self.server = None
         self._server_options = server_options
+        self._finish_files = 0
 
     def __enter__(self):
         data = self.root / "server"
@@ -196,6 +197,28 @@ class Cluster:
 
     def copy_lockstep(self):
         self.copy(Path(__file__).with_name("lockstep.py"))
+
+    def start_counting(self, *options, save_every=None, wait=True):
+        """Submits `counting.py`, which runs until `finish`."""
+        self.copy_lockstep()
+        self.copy(Path(__file__).with_name("counting.py"))
+        self._finish_files += 1
+        finish_file = self.root / f"finish-{self._finish_files}"
+        job = self.submit(*options, "counting.py", finish_file, *([save_every] if save_every else []))
+        if wait:
+            self.wait_until_under_way(job, 1)
+        return job
+
+    def wait_until_under_way(self, job, attempt):
+        """Returns that attempt, once all its ranks have taken a few steps."""
+        self.wait_for_lines(job, f"attempt {attempt} is under way")
+        view = self.job(job)["attempts"][attempt - 1]
+        self.wait_for_lines(job, f"attempt {attempt} is under way", view["world_size"])
+        return view
+
+    def finish(self, job):
+        Path(self.job(job)["spec"]["command"][1]).touch()
+        return self.wait_for_end(job)
 
     def gang(self, *words, check=True, env=None, cwd=None, timeout=2 * PATIENCE_S):
         result = subprocess.run(

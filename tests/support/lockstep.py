@@ -17,14 +17,23 @@ class Lockstep:
             self._links = [_dial(host, int(port))]
         self._leads = me.rank == 0
 
-    def barrier(self):
+    def barrier(self, flag=False):
+        """Returns rank 0's flag, on every rank."""
+        word = bytes([flag])
         if not self._leads:
-            self._links[0].sendall(b".")
+            self._links[0].sendall(word)
+            return _receive(self._links[0]) == b"\x01"
         for link in self._links:
-            if not link.recv(1):
-                raise ConnectionResetError("a peer has gone")
-        for link in self._links if self._leads else ():
-            link.sendall(b".")
+            _receive(link)
+        for link in self._links:
+            link.sendall(word)
+        return flag
+
+
+def _receive(link):
+    if word := link.recv(1):
+        return word
+    raise ConnectionResetError("a peer has gone")
 
 
 def _dial(host, port):

@@ -1,5 +1,7 @@
 """A gang hangs when no node shows progress. The rank whose stack differs is the one to look at."""
 
+from itertools import takewhile
+
 from gangrun.core.cluster import Cluster
 from gangrun.core.gang import Gang
 from gangrun.model.job import Cause, CauseKind
@@ -7,6 +9,7 @@ from gangrun.model.units import format_duration
 from gangrun.model.wire import RankStack, TakeStacks
 
 STACKS_S = 10.0
+_MOST_COMPARED = 32
 _COLLECTIVE_MARKS = ("torch/distributed/", "torch/nn/parallel/", "_engine_run_backward")
 
 
@@ -43,7 +46,7 @@ def _compare(gang: Gang, stacks: list[RankStack], quiet_s: float) -> Cause:
     groups: dict[tuple[tuple[str, ...], str], list[RankStack]] = {}
     for stack in sorted(stacks, key=lambda stack: stack.rank):
         groups.setdefault((tuple(stack.frames), stack.remark), []).append(stack)
-    ordered = sorted(groups.values(), key=lambda group: (_in_collective(group[0]), len(group)))
+    ordered = sorted(groups.values(), key=lambda group: _ordinariness(group, list(groups.values())))
     detail = "\n".join(_describe(group) for group in ordered[:4])
     message = f"no progress for {format_duration(quiet_s)}"
     if len(ordered) < 2 and gang.world_size > 1:
@@ -58,6 +61,14 @@ def _compare(gang: Gang, stacks: list[RankStack], quiet_s: float) -> Cause:
     return Cause(
         kind=CauseKind.HANG, rank=odd.rank, node=gang.node_of(odd.rank), message=message, detail=detail
     )
+
+
+def _ordinariness(group: list[RankStack], groups: list[list[RankStack]]) -> tuple[bool, int, int]:
+    """Lowest for a rank that is in no collective, is alone where it is, and left the others' path soonest."""
+    stack = group[0]
+    others = [other[0].frames for other in groups[:_MOST_COMPARED] if other is not group]
+    shared = (sum(takewhile(bool, map(str.__eq__, stack.frames, frames))) for frames in others)
+    return _in_collective(stack), len(group), max(shared, default=0) if stack.frames else -1
 
 
 def _in_collective(stack: RankStack) -> bool:

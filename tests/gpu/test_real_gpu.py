@@ -1,0 +1,82 @@
+"""On a real NVIDIA GPU, which CI lacks: `pytest -m gpu`. One is enough."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support.cluster import GANG, clean_environment
+from support.waiting import until
+
+pytestmark = pytest.mark.gpu
+
+NCCL = """
+    import os, sys, time, torch, torch.distributed as dist, gangrun
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
+    saved = gangrun.last_checkpoint()
+    total = torch.load(saved.path / "total.pt") if saved else torch.zeros(1, device="cuda")
+    total += 1
+    dist.all_reduce(total)
+    with gangrun.checkpoint(gangrun.info().attempt) as folder:
+        torch.save(total, folder / "total.pt")
+    print("total", int(total), "on", torch.cuda.device_count(), "pid", os.getpid())
+    time.sleep(600 if sys.argv[1:] and not saved else 0)
+    dist.destroy_process_group()
+"""
+
+
+@pytest.fixture
+def gpu_node(cluster):
+    cluster.add_node("n1", "--gpus", "0", "--health-interval", "0.5s")
+    return cluster
+
+
+def test_nvml_gives_the_model_and_only_jobs_that_ask_see_the_gpu(gpu_node):
+    (gpu,) = gpu_node.node_view("n1")["gpus"]
+    script = (
+        "python",
+        "-c",
+        "import torch; print(*map(torch.cuda.get_device_name, range(torch.cuda.device_count())))",
+    )
+
+    assert gpu["mem_bytes"] > 1 << 30
+    assert (
+        gpu["model"] in gpu_node.gang("run", "--gpus", 1, "--require", f"gpu={gpu['model']}", *script).stdout
+    )
+    assert gpu["model"] not in gpu_node.gang("run", *script).stdout
+
+
+def test_an_nccl_job_resumes_on_its_gpu_after_a_kill(gpu_node):
+    job = gpu_node.submit("--gpus", 1, gpu_node.write("train.py", NCCL), "wait")
+    gpu_node.wait_for_job(job, lambda view: view["checkpoints"], "a checkpoint")
+
+    os.kill(int(gpu_node.wait_for_lines(job, r"total 1 on 1 pid (\d+)")[0][1]), signal.SIGKILL)
+
+    gpu_node.wait_for_lines(job, "total 2 on 1")
+    gpu_node.wait_for_end(job)
+
+
+def test_a_gpu_that_a_foreign_process_uses_is_not_offered(gpu_node):
+    hold = "import torch; held = torch.zeros(1, device='cuda'); input()"
+    with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE, text=True) as foreign:
+        until(lambda: gpu_node.node_view("n1")["free_gpus"] == 0, "the GPU to be seen as busy")
+        job = gpu_node.submit("--gpus", 1, "true")
+        assert gpu_node.job(job)["attempts"] == []
+        foreign.communicate("\n")
+
+    gpu_node.wait_for_end(job)
+
+
+def test_the_private_cluster_finds_the_gpu(tmp_path):
+    (tmp_path / "train.py").write_text(f"if True:{NCCL}")
+    env = clean_environment(GANG_HOME=str(tmp_path / "home"), GANG_IDLE_TIMEOUT="5s")
+
+    output = subprocess.check_output(
+        [GANG, "run", "--gpus", "1", "train.py"], cwd=tmp_path, env=env, text=True
+    )
+
+    assert "total 1 on 1" in output
+    until(lambda: not (tmp_path / "home/private/host.pid").exists(), "the private cluster to exit")
