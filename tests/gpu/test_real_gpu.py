@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-
 from support.cluster import GANG, clean_environment
 from support.waiting import until
 
