@@ -36,7 +36,8 @@ class Attached:
         return self._err.read_text()
 
     def until(self, text):
-        until(lambda: text in self.stdout + self.stderr, lambda: f"{text!r} in:\n{self.stdout}{self.stderr}")
+        until(lambda: self.process.poll() is not None or text in self.stdout + self.stderr, repr(text))
+        assert text in self.stdout + self.stderr
 
     def status(self):
         return self.process.wait(PATIENCE_S)
