@@ -104,7 +104,8 @@ class Core:
         match decision:
             case Launch(job, grants, passed):
                 attempts.launch(cluster, job, grants, passed)
-            case StopJob(job, kind, message, for_job):
+            case StopJob(job, kind, message, for_job, requeued_at):
+                job.requeued_at = requeued_at or job.requeued_at
                 attempts.request_stop(cluster, self.scheduler, job, kind, message, for_job=for_job)
             case BuildAhead(job, names):
                 cluster.send(names, Prefetch(RunId(job.id, job.uid, 0), job.spec))

@@ -193,6 +193,8 @@ class Job(Struct, kw_only=True):
     restarting: bool = False
     """Its gang broke or is growing: it has first call on the nodes that it just left."""
     evictions: int = 0
+    requeued_at: float | None = None
+    """Once it has given way after a long turn: it waits as if it were submitted then."""
     attempts: list[Attempt] = []
     used_s: float = 0.0
     """Running time of ended attempts, counted against `--time`."""

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 from gangrun.model.spec import Name
 
 Span = Annotated[float, Meta(gt=0, le=1e9)]
+_Pause = Annotated[float, Meta(ge=0, le=1e9)]
 Discipline = Literal["default", "fifo", "greedy", "easy"]
 
 
@@ -24,8 +25,12 @@ class QueuePolicy(Struct, frozen=True, kw_only=True):
     max_time_s: Span | None = None
     default_time_s: Span | None = None
     preemptible: Literal["optional", "default", "always"] = "optional"
-    min_run_s: Annotated[float, Meta(ge=0, le=1e9)] = 600
+    min_run_s: _Pause = 600
     """How long each attempt of a job that has been evicted before is safe from eviction."""
+    turn_s: _Pause = 2 * 3600
+    """How long a preemptible job may hold a whole node while others wait to begin. Zero: for ever."""
+    setback_s: _Pause = 86400
+    """A job whose turn has ended waits behind those that arrive within this time."""
     window: str | None = None
     prefer: tuple[str, ...] = ("rack", "zone")
     """Labels, narrowest first, that a gang is kept within where it can be."""
@@ -40,7 +45,7 @@ class UserPolicy(Struct, frozen=True, kw_only=True):
 
 class FairShare(Struct, frozen=True, kw_only=True):
     half_life_s: Span = 7 * 86400
-    max_delay_s: Annotated[float, Meta(ge=0, le=1e9)] = 6 * 3600
+    max_delay_s: _Pause = 6 * 3600
     """The longest that past use can put off a user's turn. Zero turns fair share off."""
 
 
@@ -53,7 +58,8 @@ class Timeouts(Struct, frozen=True, kw_only=True):
 
 
 class Policy(Struct, frozen=True, kw_only=True):
-    scheduling: Discipline = "default"
+    scheduling: _Pause = Annotated[float, Meta(ge=0, le=1e9)]
+Discipline = "default"
     """Other than the default, a textbook discipline, with no loans, preemption or fair share."""
     queues: dict[Name, QueuePolicy] = {}
     users: dict[str, UserPolicy] = {}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from enum import Enum
 
 from gangrun.core.scheduling.asks import Amount, Ask, fits, minus, time_left
 from gangrun.core.scheduling.board import Board, Spot
@@ -12,6 +13,15 @@ from gangrun.model.job import Job
 
 Score = tuple[float, float, float]
 """When a machine will have room; how much of that room is still taken; minus when its oldest job began."""
+
+
+class Grounds(Enum):
+    """For an eviction. Each value says so to the victim."""
+
+    QUOTA = "which needs the room that it borrowed beyond its quota"
+    PRIORITY = "which has a higher priority"
+    LOAN = "which was ahead of it and can now start"
+    TURN = "since it has had a long turn"
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +52,7 @@ class Bid:
         self.queue = policy.queue(ask.shape.queue)
         self.lending = policy.scheduling == "default"
         self.ends_at = self.now + time_left(job)
+        self._age = age_of(job)
         self.priority: float = ask.priority
         self.borrowing = False
         self.work = 0
@@ -66,23 +77,26 @@ class Bid:
             return None
         return reservation
 
-    def may_evict(self, tenant: Tenant) -> bool:
-        """Leaving aside the minimum run time."""
+    def grounds(self, tenant: Tenant) -> Grounds | None:
+        """On which it may evict that job, now or later."""
         theirs, mine = tenant.ask, self.ask
         if not (theirs.preemptible and self.lending):
-            return False
+            return None
         if tenant.borrowing != self.borrowing:
-            return tenant.borrowing
+            return Grounds.QUOTA if tenant.borrowing else None
         if theirs.priority != mine.priority:
-            return theirs.priority < mine.priority
-        passed = tenant.attempt.passed
-        if not passed or self.job.submitted_at > tenant.attempt.created_at:
-            return False
-        if theirs.user == mine.user:
-            return age_of(self.job) < age_of(tenant.job)
-        return self.job.id in passed
+            return Grounds.PRIORITY if theirs.priority < mine.priority else None
+        same_user, passed = theirs.user == mine.user, tenant.attempt.passed
+        was_waiting = passed and self.job.submitted_at <= tenant.attempt.created_at
+        if was_waiting and (self._age < tenant.age if same_user else self.job.id in passed):
+            return Grounds.LOAN
+        if tenant.turn_ends_at == math.inf or self.job.requeued_at is not None:
+            return None
+        turn = self.board.shares.turn
+        return Grounds.TURN if same_user or turn(mine.user)[1] <= turn(theirs.user)[1] else None
 
-    def safe_until(self, tenant: Tenant) -> float:
-        if not tenant.ask.evicted_before:
-            return -math.inf
-        return tenant.since + self.board.cluster.policy.queue(tenant.ask.shape.queue).min_run_s
+    def evictable_at(self, tenant: Tenant) -> float:
+        grounds = self.grounds(tenant)
+        if grounds is None:
+            return math.inf
+        return max(tenant.safe_until, tenant.turn_ends_at) if grounds is Grounds.TURN else tenant.safe_until

@@ -61,7 +61,6 @@ class Board:
         """Waiting jobs that have first call on the nodes that they just left."""
         self.growable: dict[str, Tenant] = {}
         self.leaving: dict[str, Tenant] = {}
-        self.loans = 0
         self.soft_priorities: Counter[int] = Counter()
         """Of the preemptible tenants."""
         self.array_slots: Counter[str] = Counter()
@@ -102,17 +101,20 @@ class Board:
         if tenant is None:
             tenant = Tenant(job, attempt)
             self._check_in(tenant, borrowing=job.id == self.borrower)
-        if tenant.refresh():
+        if tenant.refresh(self.cluster):
             self._touch(tenant)
             _file(self.growable, tenant, tenant.can_grow)
             _file(self.leaving, tenant, tenant.leaving)
 
     def policy_changed(self) -> None:
-        for claim in list(self.claims.values()):
-            self.drop_claim(claim)
-        self.ledger = Ledger(self.cluster, self.tenants.values())
+        self.ledger = Ledger(self.cluster, sorted(self.tenants.values(), key=lambda t: t.ask.preemptible))
+        for claim in self.claims.values():
+            if not claim.borrowing:
+                self.ledger.earmark(claim.ask, total(claim.spots))
         self.windowed.clear()
         for tenant in self.tenants.values():
+            tenant.refresh(self.cluster)
+            self._touch(tenant)
             self._watch_windows(tenant)
         self.waitlist.unpark_all()
         self.dirty = True
@@ -189,7 +191,6 @@ class Board:
             self.array_slots[ask.array[0]] += 1
         if ask.preemptible:
             self.soft_priorities[ask.priority] += 1
-            self.loans += bool(tenant.attempt.passed)
         self._watch_windows(tenant)
 
     def _check_out(self, tenant: Tenant) -> None:
@@ -202,7 +203,6 @@ class Board:
         self._free_slot(ask)
         if ask.preemptible:
             _count_down(self.soft_priorities, ask.priority)
-            self.loans -= bool(tenant.attempt.passed)
             for text in self.windows_of(ask):
                 self.windowed.get(text, {}).pop(job_id, None)
         self._touch(tenant)

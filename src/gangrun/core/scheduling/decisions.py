@@ -21,6 +21,8 @@ class StopJob(Struct, frozen=True):
     kind: StopKind
     message: str
     for_job: str | None = None
+    requeued_at: float | None = None
+    """Set if it does not keep its place."""
 
 
 class BuildAhead(Struct, frozen=True):

@@ -54,7 +54,7 @@ def grow_at(tenant: Tenant, room_since: float, now: float) -> float:
     """Each recent growth doubles how long the job must have run before the next."""
     recent = [
         attempt
-        for attempt in tenant.job.attempts[-12:]
+        for attempt in tenant.job.attempts[-40:]
         if attempt.stop
         and attempt.stop.kind is StopKind.GROWING
         and now - attempt.stop.requested_at < _MEMORY_S

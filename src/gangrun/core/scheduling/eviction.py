@@ -2,12 +2,15 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 
 from gangrun.core.scheduling.asks import Amount, fits, minus, plus
 from gangrun.core.scheduling.bids import Bid
 from gangrun.core.scheduling.board import Spot
 from gangrun.core.scheduling.inventory import Machine
+from gangrun.core.scheduling.placement import has_room
 from gangrun.core.scheduling.tenants import Tenant
 
 _CHOICE = 256
@@ -25,6 +28,8 @@ class Plan:
     victims: list[Tenant] = field(default_factory=list)
     retry_at: float = math.inf
     """When a job that is in the way stops being safe from eviction."""
+    prospects: list[str] | None = None
+    """If it failed after a full look: the machines where the job could be made to fit."""
 
 
 @dataclass(slots=True)
@@ -47,64 +52,81 @@ def worth_planning(bid: Bid) -> bool:
     board = bid.board
     if not bid.lending or not board.soft_priorities:
         return False
-    return bool(board.loans or board.ledger.borrowers) or min(board.soft_priorities) < bid.ask.priority
+    return bool(board.ledger.borrowers) or min(board.soft_priorities) <= bid.ask.priority
 
 
-def plan(bid: Bid, *, evict: bool = True) -> Plan:
-    """Room that will be free anyway counts as free, so the plan may have no victims."""
-    ask = bid.ask
+def plan(bid: Bid, earlier: Plan | None, changed: Iterable[str], *, evict: bool = True) -> Plan:
+    """Room that will be free anyway counts as free, so the plan may have no victims.
+
+    After an `earlier` plan that failed, only its prospects and the `changed` machines are looked at.
+    """
+    ask, machines = bid.ask, bid.pool.machines
     shelves = bid.pool.with_softest(ask.shape.least_gpus)
-    if sum(map(len, shelves)) < ask.min_nodes:
+    if evict and sum(map(len, shelves)) < ask.min_nodes:
         return Plan()
-    options, retry_at = _options(bid, shelves, evict)
+    result = Plan()
+    names: Iterable[str]
+    if not evict:
+        # After a server restart the nodes that were being cleared answer one by one: count on them all.
+        names = sorted(machines, key=lambda name: not machines[name].ready)
+    elif earlier and earlier.prospects is not None and bid.now < earlier.retry_at:
+        result.retry_at = earlier.retry_at
+        names = chain(earlier.prospects, changed)
+    else:
+        # Machines with room to come are never left out, or somebody might be evicted needlessly.
+        soon = (grant.node for tenant in bid.board.leaving.values() for grant in tenant.attempt.grants)
+        names = chain(soon, *bid.pool.with_free(ask.shape.least_gpus), *shelves)
     groups: dict[str | None, list[_Option]] = {}
-    for option in options:
-        groups.setdefault(option.machine.labels.get(ask.within) if ask.within else "", []).append(option)
+    prospects: list[str] = []
+    seen = set(bid.shunned)
+    for name in names:
+        machine = machines.get(name)
+        if machine is None or name in seen or (evict and not machine.ready):
+            continue
+        seen.add(name)
+        if (option := _option(bid, machine, result, evict)) is None:
+            continue
+        prospects.append(name)
+        reservation = bid.barred_by(machine, option.need, option.room)
+        # Evicting on another's reserved node would hold that job up for one more grace period.
+        if reservation is None or (has_room(bid, machine, option.need) and bid.may_pass(reservation)):
+            group = groups.setdefault(machine.labels.get(ask.within) if ask.within else "", [])
+            group.append(option)
+            if len(group) >= ask.min_nodes + _CHOICE:
+                break
     enough = [group for value, group in groups.items() if value is not None and len(group) >= ask.min_nodes]
     choices = [_choose(bid, group) for group in enough[:_GROUPS]]
-    return min(choices, key=lambda choice: choice[0])[1] if choices else Plan(retry_at=retry_at)
+    result.prospects = prospects if evict else None
+    return min(choices, key=lambda choice: choice[0])[1] if choices else result
 
 
-def _options(bid: Bid, shelves: list[dict[str, Machine]], evict: bool) -> tuple[list[_Option], float]:
-    ask, now = bid.ask, bid.now
-    options: list[_Option] = []
+def robs_a_shrinking_job(bid: Bid, plan: Plan) -> bool:
+    """Whether it counts on nodes that an elastic job, of no lower priority, is about to come back to."""
+    return any(
+        tenant.shrinking and tenant.ask.priority >= bid.priority
+        for machine, _ in plan.spots
+        for tenant, _ in machine.tenants
+    )
+
+
+def _option(bid: Bid, machine: Machine, result: Plan, evict: bool) -> _Option | None:
+    bid.work += 1
+    if machine.softest[0] < bid.ask.shape.least_gpus:
+        return None
+    need = bid.ask.shape.need(machine.size)
+    room = most = machine.room_soon(bid.job.id, bid.priority)
+    evictable = []
     retry_at = math.inf
-    # Machines with room to come are never left out, or somebody might be evicted needlessly.
-    machines = bid.pool.machines
-    soon = {
-        grant.node: machines[grant.node]
-        for tenant in bid.board.leaving.values()
-        for grant in tenant.attempt.grants
-        if grant.node in machines and machines[grant.node].ready
-    }
-    free = bid.pool.with_free(ask.shape.least_gpus)
-    seen: set[str] = set()
-    for shelf in (soon, *free, *shelves):
-        for name, machine in shelf.items():
-            if name in seen or name in bid.shunned:
-                continue
-            seen.add(name)
-            bid.work += 1
-            need = ask.shape.need(machine.size)
-            if not fits(need, machine.softest):
-                continue
-            room = most = machine.room_soon(bid.job.id, bid.priority)
-            evictable = []
-            for tenant, amount in machine.tenants if evict else ():
-                if tenant.settled and bid.may_evict(tenant):
-                    if (safe_until := bid.safe_until(tenant)) > now:
-                        retry_at = min(retry_at, safe_until)
-                    else:
-                        evictable.append((tenant, amount))
-                        most = plus(most, amount)
-            if not fits(need, most):
-                continue
-            reservation = bid.barred_by(machine, need, room)
-            if reservation is None or bid.may_pass(reservation):
-                options.append(_Option(machine, need, room, evictable))
-                if ask.within is None and len(options) >= ask.min_nodes + _CHOICE:
-                    return options, retry_at
-    return options, retry_at
+    for tenant, amount in machine.preemptible if evict else ():
+        if (evictable_at := bid.evictable_at(tenant)) > bid.now:
+            retry_at = min(retry_at, evictable_at)
+        elif tenant.settled:
+            evictable.append((tenant, amount))
+            most = plus(most, amount)
+    if fits(need, most):
+        return _Option(machine, need, room, evictable)
+    result.retry_at = min(result.retry_at, retry_at)
+    return None
 
 
 def _choose(bid: Bid, options: list[_Option]) -> tuple[Cost, Plan]:

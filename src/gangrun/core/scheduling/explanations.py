@@ -44,6 +44,9 @@ def explain(board: Board, outcome: Outcome, job: Job, brief: bool) -> Explanatio
         return Explanation(reason=reason)
     ahead = _ahead(board, job, ask)
     details = [*_room_details(bid), *(_reservation_details(bid, own) if own else [])]
+    if job.requeued_at is not None and job.requeued_at > bid.now:
+        setback = format_duration(job.requeued_at - bid.now)
+        details.append(f"It has had a long turn, so jobs that arrive in the next {setback} go ahead of it.")
     if ahead and not own:
         details.append("Waiting jobs go by priority, then fair share, then age.")
     details += _ways_out(bid, outcome)
@@ -111,8 +114,8 @@ def _room_details(bid: Bid) -> list[str]:
 
 def _reservation_details(bid: Bid, own: Reservation) -> list[str]:
     tenants = dict.fromkeys(tenant for machine, _ in own.spots.values() for tenant, _ in machine.tenants)
-    firm = [tenant for tenant in tenants if not tenant.leaving and not bid.may_evict(tenant)]
-    soft = [tenant for tenant in tenants if not tenant.leaving and bid.may_evict(tenant)]
+    firm = [tenant for tenant in tenants if not tenant.leaving and not bid.grounds(tenant)]
+    soft = [tenant for tenant in tenants if not tenant.leaving and bid.grounds(tenant)]
     details = []
     if firm:
         details.append(f"Its reserved nodes are in use by {_jobs([tenant.job.id for tenant in firm])}.")
@@ -120,8 +123,10 @@ def _reservation_details(bid: Bid, own: Reservation) -> list[str]:
         details.append(
             f"It will preempt {_jobs([t.job.id for t in soft])} as needed, once that lets it start."
         )
-    if (safe_s := max(map(bid.safe_until, soft), default=-math.inf) - bid.now) > 0:
-        details.append(f"A job that was evicted before is safe for another {format_duration(safe_s)}.")
+    if (safe_s := max(map(bid.evictable_at, soft), default=-math.inf) - bid.now) > 0:
+        details.append(
+            f"Not all can be preempted yet: the last is safe for another {format_duration(safe_s)}."
+        )
     if own.due == math.inf:
         details.append("When it starts cannot be known, because a job in its way has no time limit.")
     return details
@@ -137,7 +142,7 @@ def _ways_out(bid: Bid, outcome: Outcome) -> list[str]:
         may_borrow = not over_quota or all(account.quota.borrow for account in board.ledger.accounts(ask))
         if may_borrow and placement.place(lent, passing=True):
             ways.append("With --preemptible it would start now, and give way when the room is needed.")
-        elif may_borrow and eviction.plan(lent).spots:
+        elif may_borrow and eviction.plan(lent, None, ()).spots:
             ways.append("With --preemptible it would take the place of a later job.")
     if not over_quota and (spots := placement.place(bid, passing=None)):
         limits = [held.backfill_until for machine, _ in spots if (held := bid.reserved.get(machine.name))]

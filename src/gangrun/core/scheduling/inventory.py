@@ -51,6 +51,7 @@ class Machine:
         self.pools: list[Pool] = []
         self.ready = False
         self.tenants: list[tuple[Tenant, Amount]] = []
+        self.preemptible: list[tuple[Tenant, Amount]] = []
         self.free = NOTHING
         self.soon_free = NOTHING
         """Once the jobs that are leaving have left."""
@@ -75,7 +76,7 @@ class Machine:
         live = self.live
         held = leaving = soft = NOTHING
         ends_at, oldest, firm_gpus = 0.0, math.inf, 0
-        self.tenants = []
+        self.tenants, self.preemptible = [], []
         for job_id, grant in live.grants.items():
             amount = (len(grant.gpus), grant.millicpus, grant.mem_bytes)
             held = plus(held, amount)
@@ -87,6 +88,7 @@ class Machine:
                 continue
             if tenant.ask.preemptible:
                 soft = plus(soft, amount)
+                self.preemptible.append((tenant, amount))
             if not (tenant.ask.preemptible and tenant.attempt.passed):
                 ends_at, oldest = max(ends_at, tenant.ends_at), min(oldest, tenant.since)
                 firm_gpus += amount[0]

@@ -5,11 +5,11 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 
 from gangrun.core.scheduling import elastic, eviction, placement, reservations
 from gangrun.core.scheduling.asks import NOTHING, Amount, Ask, fits
-from gangrun.core.scheduling.bids import Bid, Reservation
+from gangrun.core.scheduling.bids import Bid, Grounds, Reservation
 from gangrun.core.scheduling.board import Board, Claim, Rank, Spot, total
 from gangrun.core.scheduling.decisions import BuildAhead, Decision, Launch, StopJob
 from gangrun.core.scheduling.inventory import Pool
@@ -38,6 +38,7 @@ class Outcome:
     """The first job that waits for each quota. Later ones may not use it up."""
     room_since: dict[str, float] = field(default_factory=dict)
     """By elastic job: since when it could have grown."""
+    failed_plans: dict[Hashable, eviction.Plan] = field(default_factory=dict)
     wake_at: float = math.inf
 
 
@@ -107,13 +108,12 @@ class Pass:
         job = board.waitlist.jobs.get(age[-1])
         if job is None or line.parked is not None:
             return
-        if self._launched:
-            if board.rank(ask, age) > rank and self._heap and self._heap[0][3].ask.user != ask.user:
-                self._push(line, age, borrowing)  # Its user has just been served.
-                return
-            if ask.array and (gate := board.gate(ask)):
-                board.waitlist.park(line, gate)
-                return
+        if self._launched and self._heap and (borrowing, board.rank(ask, age)) > self._heap[0][:2]:
+            self._push(line, age, borrowing)  # Its user has just been served.
+            return
+        if ask.array and (gate := board.gate(ask)):
+            board.waitlist.park(line, gate)
+            return
         bid = Bid(board, job, ask, self.outcome.reserved)
         if borrowing:
             bid.beyond_quota()
@@ -166,7 +166,11 @@ class Pass:
             for tenant in self.board.leaving.values()
         )
         if clearing or eviction.worth_planning(bid):
-            return eviction.plan(bid, evict=not clearing)
+            terms = (bid.job.id, ask, bid.borrowing, bid.shunned)
+            earlier = self.previous.failed_plans.get(terms)
+            plan = eviction.plan(bid, earlier, self._changes(), evict=not clearing)
+            self.outcome.failed_plans[terms] = plan
+            return plan if clearing or not eviction.robs_a_shrinking_job(bid, plan) else eviction.Plan()
         return eviction.Plan()
 
     def _take(self, bid: Bid, spots: list[Spot], plan: eviction.Plan) -> Iterator[Decision]:
@@ -182,10 +186,11 @@ class Pass:
         self.board.add_claim(Claim(job, bid.ask, spots, passed, bid.borrowing))
         self._no_room.clear()
         for victim in plan.victims:
-            if victim.settled:
-                yield StopJob(
-                    victim.job, StopKind.PREEMPTED, _excuse(bid, victim.ask, victim.borrowing), job.id
-                )
+            if victim.settled and (grounds := bid.grounds(victim)):
+                setback_s = self.board.cluster.policy.queue(victim.ask.shape.queue).setback_s
+                requeued_at = self._now + setback_s if grounds is Grounds.TURN else None
+                message = f"preempted by job {job.id}, {grounds.value}"
+                yield StopJob(victim.job, StopKind.PREEMPTED, message, job.id, requeued_at)
         self.board.catch_up()
         self.board.dirty = True
 
@@ -222,7 +227,7 @@ class Pass:
         reservation = self.previous.reservations.get(job.id)
         if reservation is None or reservation.ask != bid.ask:
             reservation = Reservation(job, bid.ask)
-        if not reservations.renew(bid, reservation, (*self._changed, *self.board.inventory.changed)):
+        if not reservations.renew(bid, reservation, self._changes()):
             return
         self.outcome.reservations[job.id] = reservation
         self.outcome.reserved.update(dict.fromkeys(reservation.spots, reservation))
@@ -295,6 +300,10 @@ class Pass:
             yield StopJob(job, StopKind.GROWING, f"it can grow to {size}")
             board.catch_up()
 
+    def _changes(self) -> Iterator[str]:
+        """The machines that have changed since the previous pass began."""
+        return chain(self._changed, self.board.inventory.changed)
+
     def _reserved_against(self, job: Job) -> dict[str, Reservation]:
         return {
             name: held
@@ -317,11 +326,3 @@ def least_demand(bid: Bid) -> Amount:
     needs = [need for size in bid.pool.sizes if fits(need := bid.ask.shape.need(size), size[:3])]
     gpus, millicpus, _ = min(needs, default=NOTHING)
     return gpus * bid.ask.min_nodes, millicpus * bid.ask.min_nodes, 0
-
-
-def _excuse(bid: Bid, victim: Ask, borrowing: bool) -> str:
-    if borrowing and not bid.borrowing:
-        return f"it ran beyond its quota, and job {bid.job.id} needs the room"
-    if victim.priority < bid.ask.priority:
-        return f"preempted by job {bid.job.id}, which has a higher priority"
-    return f"preempted by job {bid.job.id}, which was ahead of it and can now start"

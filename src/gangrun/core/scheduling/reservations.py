@@ -105,8 +105,8 @@ def _score(bid: Bid, machine: Machine) -> Score | None:
             if not fits(need, machine.free):
                 at = max(at, tenant.ends_at)
             continue
-        gone_at = min(tenant.ends_at, bid.safe_until(tenant)) if bid.may_evict(tenant) else tenant.ends_at
-        if gone_at == -math.inf:
+        gone_at = min(tenant.ends_at, bid.evictable_at(tenant))
+        if gone_at <= bid.now and gone_at < tenant.ends_at:
             room = plus(room, amount)
         else:
             staying.append((gone_at, -tenant.since, amount))

@@ -51,6 +51,7 @@ class Scheduler:
 
     def policy_changed(self) -> None:
         self._board.policy_changed()
+        self._outcome.failed_plans.clear()
         for reservation in self._outcome.reservations.values():
             self._board.inventory.changed.update(dict.fromkeys(reservation.scores))
 

@@ -2,11 +2,15 @@
 
 import math
 
+from gangrun.core.cluster import Cluster
 from gangrun.core.scheduling.asks import Ask, time_left
+from gangrun.core.scheduling.waitlist import age_of
 from gangrun.model.job import Attempt, Job, Phase, StopKind
 
 _RESTART_COST_S = 60.0
 """Counted as lost with every eviction, so that of two fresh victims the smaller goes."""
+_TURN_GROWTH = 2.0
+"""A turn is at least this multiple of all that the job ran before, so that it gives way only a few times."""
 
 
 def weight(gpus: int, millicpus: int) -> float:
@@ -17,12 +21,11 @@ def weight(gpus: int, millicpus: int) -> float:
 class Tenant:
     """One attempt, from its launch to its end."""
 
-    __slots__ = ("ask", "attempt", "borrowing", "ends_at", "gpus", "job", "leaving", "millicpus", "state")
-
     def __init__(self, job: Job, attempt: Attempt) -> None:
         self.job = job
         self.attempt = attempt
         self.ask = Ask.of(job)
+        self.age = age_of(job)
         self.gpus = sum(len(grant.gpus) for grant in attempt.grants)
         self.millicpus = sum(grant.millicpus for grant in attempt.grants)
         self.borrowing = False
@@ -30,9 +33,13 @@ class Tenant:
         self.leaving = False
         """Its nodes are about to be free for others."""
         self.ends_at = math.inf
+        self.safe_until = -math.inf
+        """The end of its minimum run time, if it has one."""
+        self.turn_ends_at = math.inf
+        """From when it gives way to equals that have not run yet."""
         self.state: tuple[object, ...] = ()
 
-    def refresh(self) -> bool:
+    def refresh(self, cluster: Cluster) -> bool:
         """Catches up with the job's record, and tells whether that matters to any decision."""
         job, attempt = self.job, self.attempt
         stop = attempt.stop
@@ -41,8 +48,18 @@ class Tenant:
         self.ends_at = self.since + time_left(job)
         if stop and self.leaving:
             self.ends_at = stop.deadline
+        queue = cluster.policy.queue(self.ask.shape.queue)
+        self.safe_until = self.since + queue.min_run_s if self.ask.evicted_before else -math.inf
+        self.turn_ends_at = self.since + self._turn_s(cluster, queue.turn_s)
         before = self.state
-        self.state = (self.leaving, self.settled, self.ends_at, self.since, self.can_grow)
+        self.state = (
+            self.leaving,
+            self.settled,
+            self.ends_at,
+            self.safe_until,
+            self.turn_ends_at,
+            self.can_grow,
+        )
         return self.state != before
 
     @property
@@ -54,6 +71,13 @@ class Tenant:
     def settled(self) -> bool:
         """Nothing is stopping it yet."""
         return not self.leaving and self.attempt.stop is None and self.attempt.phase is not Phase.ENDING
+
+    @property
+    def shrinking(self) -> bool:
+        stop = self.attempt.stop
+        return len(self.attempt.grants) > self.ask.min_nodes and bool(
+            stop and stop.kind is StopKind.PREEMPTED
+        )
 
     @property
     def can_grow(self) -> bool:
@@ -68,6 +92,17 @@ class Tenant:
     @property
     def weight(self) -> float:
         return weight(self.gpus, self.millicpus)
+
+    def _turn_s(self, cluster: Cluster, turn_s: float) -> float:
+        """Only for a job that shows that it can carry on, and that needs no gang to be gathered again."""
+        attempt = self.attempt
+        node = cluster.nodes.get(attempt.grants[0].node)
+        resumes = attempt.cooperative or attempt.checkpointed_at is not None
+        if not (turn_s and self.ask.preemptible and resumes and len(attempt.grants) == 1 and node):
+            return math.inf
+        facts = node.record.facts
+        share = self.gpus / max(1, len(facts.gpus)) if self.gpus else self.millicpus / max(1, facts.millicpus)
+        return max(turn_s / share, _TURN_GROWTH * self.job.used_s)
 
     def work_lost(self, now: float) -> float:
         """Were it stopped now."""

@@ -14,7 +14,8 @@ Age = tuple[float, int, int, str]
 
 
 def age_of(job: Job) -> Age:
-    return job.submitted_at, job.serial, job.array.index if job.array else 0, job.id
+    since = job.submitted_at if job.requeued_at is None else job.requeued_at
+    return since, job.serial, job.array.index if job.array else 0, job.id
 
 
 class Line:

@@ -46,7 +46,9 @@ class Agent:
 
 
 class Fleet:
-    def __init__(self, stored: Stored, workload: Workload, now: float = 0.0) -> None:
+    def __init__(self, stored: Stored, workload: Workload, now: float, *, cooperative: bool) -> None:
+        """With `cooperative`, ranks show that they call `should_stop()`."""
+        self._cooperative = cooperative
         self.now = now
         self.core = Core(stored, now)
         self.agents: dict[str, Agent] = {}
@@ -169,5 +171,6 @@ class Fleet:
         agent = self.agents[name]
         state = agent.runs[run]
         version = (agent.incarnation, next(self._counter))
+        news["cooperative"] = self._cooperative
         state.report = Report(run=run, version=version, phase=phase, offer=state.offer, **news)
         self._inbox.append(events.Heard(name, state.report))

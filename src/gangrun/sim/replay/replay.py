@@ -84,7 +84,9 @@ class _Replay:
         self._jobs: list[Replayed] = []
         self._unfinished = len(self._arrivals)
         self._start = self._arrivals[0][0].submit_s
-        self._fleet = Fleet(Stored(policy=Policy(scheduling=settings.discipline)), self, self._start)
+        self._fleet = Fleet(
+            Stored(policy=Policy(scheduling=settings.discipline)), self, self._start, cooperative=True
+        )
         self._names = [f"n{index:0{len(str(settings.nodes - 1))}}" for index in range(settings.nodes)]
         gpus = settings.gpus_per_node
         self._facts = NodeFacts(
