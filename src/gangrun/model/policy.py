@@ -58,8 +58,7 @@ class Timeouts(Struct, frozen=True, kw_only=True):
 
 
 class Policy(Struct, frozen=True, kw_only=True):
-    scheduling: _Pause = Annotated[float, Meta(ge=0, le=1e9)]
-Discipline = "default"
+    scheduling: Discipline = "default"
     """Other than the default, a textbook discipline, with no loans, preemption or fair share."""
     queues: dict[Name, QueuePolicy] = {}
     users: dict[str, UserPolicy] = {}
