@@ -51,8 +51,8 @@ def test_a_job_runs_in_the_callers_folder_and_environment_and_its_history_stays(
     host = tmp_path / "home/private/host.pid"
     until(lambda: not host.exists(), "the idle cluster to exit")
     assert (gang(**COMPLETING).stdout.strip(), host.exists()) == ("", False)
-    assert [(job["name"], job["state"]) for job in json.loads(gang("ps", "--json").stdout)] == [
-        ("t", "succeeded")
-    ]
+    listed = gang("ps", "--json")
+    assert listed.returncode == 0, listed.stderr
+    assert [(job["name"], job["state"]) for job in json.loads(listed.stdout)] == [("t", "succeeded")]
     assert gang(**COMPLETING).stdout.strip() == "plain,1"
     assert f"is in {tmp_path}" in gang("pull", "1").stdout
