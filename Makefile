@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Most tests wait for processes more than they compute.
+PYTEST := $(BIN)/pytest -n 3 --dist worksteal
+
+.PHONY: example test test-all lint setup
+
+example: setup  ## Train the example on a local gang of two
+	cd examples && GANG_SERVER= GANG_HOME="$(CURDIR)/.venv/gang-home" GANG_IDLE_TIMEOUT=10s \
+		../$(BIN)/gang run -N 2 --python ../$(BIN)/python digits.py
+
+test: setup  ## The quick tests
+	$(PYTEST)
+
+test-all: setup  ## The rest: slow tests, heavy packages and, as root, hosts made of namespaces
+	$(PYTEST) -m "(slow or hosts or heavy) and not gpu"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/ready
+
+.venv/ready: pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@
