@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 __version__ = "0.1.0"
-__all__ = ["Checkpoint", "Info", "checkpoint", "info", "last_checkpoint", "should_stop"]
+__all__ = ["Checkpoint", "Info", "checkpoint", "info", "last_checkpoint", "log", "should_stop"]
 __all__ += ["Client", "GangError", "Job", "JobFailedError", "job"]
 
 # Names load on first use, because the command line and every keeper import this package too.
@@ -18,6 +18,7 @@ _HOMES = {
     "info": "worker.identity",
     "job": "worker.function",
     "last_checkpoint": "worker.checkpoints",
+    "log": "worker.metrics",
     "should_stop": "worker.stopping",
 }
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from gangrun.worker.checkpoints import Checkpoint, checkpoint, last_checkpoint
     from gangrun.worker.function import job
     from gangrun.worker.identity import Info, info
+    from gangrun.worker.metrics import log
     from gangrun.worker.stopping import should_stop
 else:
 

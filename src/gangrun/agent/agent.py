@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from gangrun.agent import facts, guests, health, identity, network
 from gangrun.agent.control import Control
-from gangrun.agent.gpus import Gpus
 from gangrun.agent.run import Run
 from gangrun.agent.runs import Runs
 from gangrun.agent.settings import AgentSettings
@@ -49,7 +48,7 @@ class Agent:
     def __init__(self, settings: AgentSettings, who: identity.Identity) -> None:
         self._settings, self._who = settings, who
         self._site = Site(settings)
-        self._gpus = Gpus(settings.gpus)
+        self._gpus = self._site.gpus
         self.facts = facts.describe(settings, self._gpus.found)
         self._health = Health()
         self._versions = count(1)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,14 @@ from gangrun.model.errors import InvalidError
 from gangrun.model.node import Gpu
 
 log = logging.getLogger(__name__)
+_FIGURES: dict[str, Callable[[Any, Any], float]] = {
+    "gpu_use": lambda nvml, gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+    # The second version leaves out what the driver reserves, as nvidia-smi does.
+    "gpu_memory": lambda nvml, gpu: nvml.nvmlDeviceGetMemoryInfo(gpu, nvml.nvmlMemory_v2).used,
+    "gpu_power": lambda nvml, gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+    "gpu_temperature": lambda nvml, gpu: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+    "gpu_clock": lambda nvml, gpu: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
+}
 
 
 class Gpus:
@@ -57,6 +66,15 @@ class Gpus:
                 if nvml.nvmlDeviceGetComputeRunningProcesses(handle):
                     used.add(name)
         return used
+
+    def measure(self, name: str) -> dict[str, float]:
+        """Those of its figures that this GPU gives. A MIG slice gives none."""
+        nvml: Any = self._nvml
+        handle, figures = self._handles.get(name), {}
+        for figure, read in _FIGURES.items() if handle is not None else ():
+            with suppress(nvml.NVMLError):
+                figures[figure] = float(read(nvml, handle))
+        return figures
 
     def _add(self, name: str, count: int) -> None:
         nvml: Any = self._nvml

@@ -52,6 +52,8 @@ class Status(msgspec.Struct):
     done: bool = False
     endings: dict[str, Ending] = {}
     probed: Probed = msgspec.field(default_factory=Probed)
+    pids: dict[int, tuple[int, int]] = {}
+    """By its first rank: each process that was launched, and how many ranks it holds."""
 
 
 class Plan(msgspec.Struct, kw_only=True):

@@ -12,8 +12,10 @@ import msgspec
 from gangrun.agent import autopsy, progress, uploads
 from gangrun.agent.job_folder import JobFolder
 from gangrun.agent.keeper_link import KeeperLink
+from gangrun.agent.points import PointShipper
 from gangrun.agent.preparation import SetupError, Workplace
 from gangrun.agent.readiness import Readiness
+from gangrun.agent.resources import Sampler
 from gangrun.agent.shipping import Shipper
 from gangrun.agent.site import Site
 from gangrun.agent.stop_board import StopBoard
@@ -42,6 +44,7 @@ class Run:
         self._log = shipper.add(order.run, self.folder / "spool")
         self._keeper = KeeperLink(self.folder, self._changed, self._log.poke)
         self._readiness = Readiness(site, order, self.folder, self._changed)
+        self._points = PointShipper(site, order.run, self.folder)
         self._pace = progress.Pace(order.spec.hang_timeout_s)
         self._board: StopBoard | None = None
         self._uploads: uploads.Uploads | None = None
@@ -83,6 +86,7 @@ class Run:
         for task in (self._starting, self._uploading, self._taking_stacks):
             if task:
                 task.cancel()
+        self._points.detach()
         self._keeper.detach()
 
     def obey(self, order: wire.RunOrder) -> None:
@@ -144,6 +148,7 @@ class Run:
         self.folder.mkdir()
         (self.folder / "stacks").mkdir()
         uploads.make_folders(self.folder)
+        self._points.make_file()
         (self.folder / ORDER_FILE).write_bytes(msgspec.msgpack.encode(self.order))
 
     async def _start(self, in_the_way: list["Run"]) -> None:
@@ -170,6 +175,7 @@ class Run:
             self._site, self.order, self.folder, board.header, self._changed, self._log.say
         )
         self._uploading = asyncio.create_task(self._uploads.run())
+        self._points.start(Sampler(self._site.gpus, self.order, self.folder, self._keeper))
         self._changed()
 
     async def see_through(self) -> None:
@@ -186,6 +192,7 @@ class Run:
                 f"the job's keeper on {self.order.grant.node} was killed, or the node rebooted",
             )
         await self._keeper.finish()
+        self._points.finish()
         self._readiness.release_ports()
         await self._flush_checkpoints()
         self.phase = RunPhase.EXITED
@@ -236,6 +243,8 @@ class Run:
             await asyncio.wait([collecting])
         finally:
             collecting.cancel()
+        if problem := await self._points.delivered():
+            self._log.say(f"Warning: the last metrics were not delivered. {problem}")
         self.logs_arrived = await self._log.close()
 
     async def _collect(self) -> None:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from gangrun.agent import lending, variables
 from gangrun.agent.environments import Environments
+from gangrun.agent.gpus import Gpus
 from gangrun.agent.network import Ports
 from gangrun.agent.settings import AgentSettings
 from gangrun.model.errors import UnreachableError
@@ -21,6 +22,7 @@ class Site:
     def __init__(self, settings: AgentSettings) -> None:
         self.settings = settings
         self.connection = Connection(settings.server, settings.token)
+        self.gpus = Gpus(settings.gpus)
         self.ports = Ports(settings.ports)
         self.environments = Environments(settings.data / "environments")
         self.blob_cache = settings.data / "blobs"

@@ -17,7 +17,14 @@ from gangrun.model.errors import GangError
 # Section of the help -> command -> its module in this package.
 SECTIONS = {
     "Run jobs": {"run": "run", "rerun": "run", "wait": "follow", "pull": "pull"},
-    "Look at jobs": {"ps": "ps", "show": "show", "logs": "follow", "why": "show", "exec": "exec"},
+    "Look at jobs": {
+        "ps": "ps",
+        "show": "show",
+        "logs": "follow",
+        "why": "show",
+        "metrics": "metrics",
+        "exec": "exec",
+    },
     "Steer jobs": dict.fromkeys(("cancel", "hold", "release", "suspend", "resume", "priority"), "steer"),
     "Look after a cluster": {
         "nodes": "nodes",

@@ -5,8 +5,9 @@ import sys
 import time
 
 import click
+from msgspec.structs import asdict
 
-from gangrun.cli import output, verdict
+from gangrun.cli import efficiency, output, verdict
 from gangrun.cli.completing import job_argument
 from gangrun.cli.context import client_for, json_option, server_options
 from gangrun.cli.ps import asked_nodes, print_jobs
@@ -33,17 +34,20 @@ def show(job: str, as_json: bool) -> None:
       gang show 12
       gang show 12 --json
     """
-    members = client_for(f"job {job}").members(job)
+    client = client_for(f"job {job}")
+    members = client.members(job)
     view = members[0]
-    if as_json:
-        output.print_json(view if isinstance(view, JobView) else members)
+    if isinstance(view, JobView) and as_json:
+        output.print_json(asdict(view) | asdict(efficiency.fetch(client, job)))
     elif isinstance(view, JobView):
-        _print_job(view)
+        _print_job(view, efficiency.fetch(client, job))
+    elif as_json:
+        output.print_json(members)
     else:
         print_jobs(members)
 
 
-def _print_job(job: JobView) -> None:
+def _print_job(job: JobView, measured: efficiency.Efficiency) -> None:
     print(output.paint(printable(verdict.headline(job)), sys.stdout, output.state_colour(job.state)))
     if job.cause:
         output.say("\n".join(verdict.describe_cause(job.cause)))
@@ -54,8 +58,10 @@ def _print_job(job: JobView) -> None:
         )
     if hint := verdict.next_step(job):
         output.say(hint)
+    for line in measured.warnings():
+        output.say(line)
     print()
-    for label, value in _facts(job).items():
+    for label, value in (_facts(job) | {"Goodput": measured.time_spent()}).items():
         if value:
             print(f"{label:12} {printable(value)}")
     if job.attempts:

@@ -15,7 +15,7 @@ from gangrun.client.config_file import read_mapping
 from gangrun.client.spelling import suggestion
 from gangrun.client.zone import local_zone
 from gangrun.model.errors import InvalidError
-from gangrun.model.policy import Policy
+from gangrun.model.policy import WEB_ADDRESS, Policy
 from gangrun.model.units import parse_duration
 from gangrun.model.window import with_zone
 
@@ -158,6 +158,10 @@ def _parse_scalar(kind: inspect.Type, text: str, where: str) -> Any:
         if text.lower() not in _BOOLEANS:
             raise InvalidError(f"{where} cannot be {text!r}: write true or false.")
         return _BOOLEANS[text.lower()]
+    if getattr(kind, "pattern", None) == WEB_ADDRESS and not re.search(WEB_ADDRESS, text):
+        raise InvalidError(
+            f"{where} is not a web address: start it with https:// or http://, with no spaces."
+        )
     if not isinstance(kind, inspect.IntType | inspect.FloatType):
         return text
     whole = isinstance(kind, inspect.IntType)

@@ -210,6 +210,7 @@ class Keeper:
             "done": self._done,
             "endings": {name: child.ending for name, child in self._children.items() if child.ending},
             "probed": self._probed,
+            "pids": {c.rank: (c.pid, c.ranks) for c in self._children.values() if c.ranks and c.pid},
         }
         line = json.dumps(status).encode() + b"\n"
         if self._changed or not self._outbox:

@@ -8,6 +8,7 @@ from gangrun.model.spec import Name
 
 Span = Annotated[float, Meta(gt=0, le=1e9)]
 _Pause = Annotated[float, Meta(ge=0, le=1e9)]
+WEB_ADDRESS = r"^https?://[\w\[][!-~]{0,2000}\Z"
 Discipline = Literal["default", "fifo", "greedy", "easy"]
 
 
@@ -57,6 +58,14 @@ class Timeouts(Struct, frozen=True, kw_only=True):
     prepare_s: Span = 1800
 
 
+class Webhook(Struct, frozen=True, kw_only=True):
+    url: Annotated[str, Meta(pattern=WEB_ADDRESS)] | None = None
+    on_start: bool = True
+    on_end: bool = True
+    """A job succeeded, or was cancelled."""
+    on_failure: bool = True
+
+
 class Policy(Struct, frozen=True, kw_only=True):
     scheduling: Discipline = "default"
     """Other than the default, a textbook discipline, with no loans, preemption or fair share."""
@@ -66,6 +75,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     """For each user who has none of their own."""
     fair_share: FairShare = field(default_factory=FairShare)
     timeouts: Timeouts = field(default_factory=Timeouts)
+    webhook: Webhook = field(default_factory=Webhook)
 
     def queue(self, name: str) -> QueuePolicy:
         return self.queues.get(name, _PLAIN_QUEUE)

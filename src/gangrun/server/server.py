@@ -15,6 +15,7 @@ from gangrun.server.api.app import MAX_MESSAGE_BYTES, make_app
 from gangrun.server.blobs import BlobStore
 from gangrun.server.db.database import Database
 from gangrun.server.logs.writing import Logs
+from gangrun.server.metrics.files import MetricFiles
 from gangrun.server.services import Services
 from gangrun.server.settings import ServerSettings
 from gangrun.server.writer import Writer
@@ -93,6 +94,7 @@ class Server:
             database=database,
             writer=self._writer,
             logs=logs,
+            metrics=cleanup.enter_context(closing(MetricFiles(data / "metrics"))),
             blobs=blobs,
             checkpoints=checkpoints,
             before_submit=self._before_submit,

@@ -11,6 +11,8 @@ from gangrun.server.blobs import BlobStore
 from gangrun.server.db import history
 from gangrun.server.db.database import Database
 from gangrun.server.logs.writing import Logs
+from gangrun.server.metrics.files import MetricFiles
+from gangrun.server.metrics.measures import Measures
 from gangrun.server.settings import ServerSettings
 from gangrun.server.writer import Writer
 from gangrun.transport.stores.folder import FolderStore
@@ -24,6 +26,7 @@ class Services:
     database: Database
     writer: Writer
     logs: Logs
+    metrics: MetricFiles
     blobs: BlobStore
     checkpoints: FolderStore
     before_submit: Callable[[JobSpec], Awaitable[None]]
@@ -45,3 +48,6 @@ class Services:
             members = ", ".join(ids if len(ids) <= 5 else [*ids[:3], "...", ids[-1]])
             raise NotFoundError(f"{job_id} is an array: name one of its jobs ({members}).")
         return found[0]
+
+    def measures(self, job_id: str) -> Measures:
+        return Measures(self.metrics, self.job(job_id))

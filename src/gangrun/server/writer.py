@@ -22,6 +22,7 @@ from gangrun.server.links import Link
 from gangrun.server.logs.writing import Logs
 from gangrun.server.threads import in_thread
 from gangrun.server.watch import Watch
+from gangrun.server.webhook import Announcer
 from gangrun.transport.stores import Store
 
 T = TypeVar("T")
@@ -68,7 +69,7 @@ class Writer:
         self._retrying = 0
         self._stopped = False
         self._core: Core | None = None
-        self._load()
+        self._announcer = Announcer(self._load().cluster.jobs.values())
         self._tick()
 
     @property
@@ -181,6 +182,7 @@ class Writer:
             if job.state.final:
                 self.endings.wake(job.id)
                 self._logs.watch.wake(job.id)
+        self._announcer.hear(batch.changes.jobs.values(), batch.core.cluster.policy.webhook)
         for prune in batch.prunes:
             in_thread(self._prune, prune)
         for callback in list(self._on_commit):

@@ -12,7 +12,7 @@ from litestar.openapi.spec import Components, SecurityScheme
 from gangrun import __version__
 from gangrun.model.api import Problem
 from gangrun.model.errors import GangError
-from gangrun.server.api import cluster, files, jobs, sockets, steering, submitting
+from gangrun.server.api import cluster, files, jobs, metrics, sockets, steering, submitting
 from gangrun.server.api import exec as execs
 from gangrun.server.api.access import check_role
 from gangrun.server.api.requests import Call, check_body
@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 
 def make_app(services: Services) -> Litestar:
     routes = [*cluster.ROUTES, *submitting.ROUTES, *jobs.ROUTES, *steering.ROUTES, *files.ROUTES]
+    routes += metrics.ROUTES
     return Litestar(
         [Router("/v1", route_handlers=routes), *sockets.ROUTES, *execs.ROUTES],
         state=State({"services": services}),

@@ -1,0 +1,91 @@
+"""Measuring what a run uses, for as long as its ranks live."""
+
+import asyncio
+import logging
+import os
+import random
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from gangrun.agent import meters
+from gangrun.agent.gpus import Gpus
+from gangrun.agent.keeper_link import KeeperLink, Status
+from gangrun.agent.threads import in_thread
+from gangrun.keeper.family import Family, Process, look_up
+from gangrun.model.wire import Prepare
+from gangrun.worker import points
+
+log = logging.getLogger(__name__)
+_FIRST_S = 0.25
+_PACE = ((15, 1.0), (120, 5.0), (float("inf"), 10.0))
+"""Until the run is so many seconds old, a sample every so many."""
+_GLANCES = 12
+"""At whether each rank is waiting, for each sample."""
+
+
+class Sampler:
+    def __init__(self, gpus: Gpus, order: Prepare, folder: Path, keeper: KeeperLink) -> None:
+        self._gpus, self._order, self._folder, self._keeper = gpus, order, folder, keeper
+        self._rates: dict[int, meters.Rates] = defaultdict(meters.Rates)
+        self._trainers: dict[int, Process] = {}
+        # A rank with a GPU waits by spinning.
+        self._glancing = not order.grant.gpus and (order.spec.max_nodes > 1 or order.grant.procs > 1)
+
+    async def run(self) -> None:
+        began = time.monotonic()
+        await asyncio.sleep(_FIRST_S)
+        waiting: dict[int, float] = {}
+        while True:
+            try:
+                await in_thread(self._sample, self._keeper.status, waiting)
+            except Exception as error:  # a full disk, or a /proc that holds less than usual
+                log.debug("Could not measure job %s: %r", self._order.run.job, error)
+            waiting = await self._pass(next(every for age, every in _PACE if time.monotonic() - began < age))
+
+    async def _pass(self, seconds: float) -> dict[int, float]:
+        """Returns how much of the time each rank waited, in percent."""
+        if not self._glancing:
+            await asyncio.sleep(seconds)
+            return {}
+        seen: Counter[int] = Counter()
+        for _ in range(_GLANCES):
+            # At random, so as not to fall in step with the training.
+            await asyncio.sleep(seconds / _GLANCES * random.uniform(0.5, 1.5))
+            seen.update(rank for rank, process in self._trainers.items() if meters.is_waiting(process))
+        return {rank: 100 * seen[rank] / _GLANCES for rank in self._trainers}
+
+    def _sample(self, status: Status, waiting: dict[int, float]) -> None:
+        order, now = self._order, time.time()
+        figures = {points.NO_RANK: meters.node_figures(self._rates[points.NO_RANK], self._folder)}
+        for rank, processes in self._find_ranks(status).items():
+            figures[rank] = meters.rank_figures(self._rates[rank], processes)
+            if rank in waiting:
+                figures[rank]["waiting"] = waiting[rank]
+        for index, gpu in enumerate(order.grant.gpus):
+            owner = order.first_rank + index if order.grant.procs == len(order.grant.gpus) else points.NO_RANK
+            measured = {f"{name}@{gpu}": value for name, value in self._gpus.measure(gpu).items()}
+            figures.setdefault(owner, {}).update(measured)
+        records = [
+            points.Shape(list(own), points.RESOURCE, rank).record(int(now), 1, now, list(own.values()))
+            for rank, own in figures.items()
+            if own
+        ]
+        descriptor = points.open_to_append(str(self._folder))
+        try:
+            os.write(descriptor, b"".join(records))
+        finally:
+            os.close(descriptor)
+
+    def _find_ranks(self, status: Status) -> dict[int, list[Process]]:
+        family, found, trainers = Family(), {}, {}
+        ended = {ending.rank for ending in status.endings.values()}
+        for first, (pid, ranks) in status.pids.items():
+            for trainer in () if first in ended else family.trainers(pid):
+                named = trainer.variable("RANK") or "" if ranks > 1 else str(first)
+                if named.isdecimal() and first <= int(named) < first + ranks:
+                    trainers[int(named)] = trainer
+                    root = look_up(pid) if ranks == 1 else trainer
+                    found[int(named)] = [root, *family.descendants(root.pid)] if root else []
+        self._trainers = trainers
+        return found

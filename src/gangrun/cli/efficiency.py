@@ -1,0 +1,45 @@
+"""What `gang show` says of how well a job uses its time."""
+
+from contextlib import suppress
+
+from msgspec import Struct
+
+from gangrun.cli import output
+from gangrun.client.client import Client
+from gangrun.client.metrics import JobMetrics
+from gangrun.model.errors import GangError
+from gangrun.model.metrics import Goodput, Straggler
+from gangrun.model.units import format_duration
+
+_SHOWN = 3
+
+
+class Efficiency(Struct):
+    goodput: Goodput | None = None
+    stragglers: list[Straggler] = []
+
+    def warnings(self) -> list[str]:
+        rest = [straggler.rank for straggler in self.stragglers[_SHOWN:]]
+        more = [f"Other slow ranks: {output.some(rest)}."] if rest else []
+        return [straggler.message for straggler in self.stragglers[:_SHOWN]] + more
+
+    def time_spent(self) -> str | None:
+        spent = self.goodput
+        if spent is None or spent.share is None:
+            return None
+        parts = {
+            "queued": spent.queued_s,
+            "preparing": spent.preparing_s,
+            "training": spent.training_s,
+            "lost to restarts": spent.lost_s,
+        }
+        times = ", ".join(f"{format_duration(seconds)} {what}" for what, seconds in parts.items() if seconds)
+        return f"{spent.share:.0%} ({times})"
+
+
+def fetch(client: Client, job: str) -> Efficiency:
+    found, source = Efficiency(), JobMetrics(client, job)
+    with suppress(GangError):  # the verdict matters more, above all when the server's disk is full
+        found.goodput = source.goodput()
+        found.stragglers = source.stragglers()
+    return found

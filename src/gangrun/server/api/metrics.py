@@ -1,0 +1,136 @@
+"""Routes for what jobs measure."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
+
+import msgspec
+from litestar import get, post
+from litestar.params import FromQuery, QueryParameter
+
+from gangrun.model.errors import InvalidError
+from gangrun.model.metrics import (
+    RESOURCE_UNITS,
+    GangSeries,
+    Goodput,
+    MetricSummary,
+    RankSeries,
+    ResourceSeries,
+    Straggler,
+)
+from gangrun.model.points import PointsAck, PointsChunk
+from gangrun.server.api.access import FOR_AGENTS
+from gangrun.server.api.requests import Call, JobId, services_of
+from gangrun.server.goodput import goodput
+from gangrun.server.metrics import intake, prometheus
+from gangrun.server.metrics.files import Span
+from gangrun.worker.points import MOST_NAMES, STEP_LIMIT
+
+Step = Annotated[int | None, QueryParameter(ge=-STEP_LIMIT, le=STEP_LIMIT, description="Inclusive.")]
+Points = Annotated[int | None, QueryParameter(ge=1, le=20_000, description="Thin it to this many at most.")]
+MetricName = Annotated[str, QueryParameter(max_length=1000)]
+
+# Few, so that they never crowd the scheduler out, and not the readers', who must not hold agents up.
+_WRITERS = ThreadPoolExecutor(2, thread_name_prefix="gang-points")
+
+
+@post("/agent/points", opt=FOR_AGENTS, status_code=200)
+async def take_points(request: Call) -> PointsAck:
+    """The body is a `PointsChunk`, as MessagePack."""
+    services = services_of(request)
+    try:
+        chunk = msgspec.msgpack.decode(await request.body(), type=PointsChunk)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InvalidError(
+            f"The chunk is not valid ({error}): see that the agent's release is the server's."
+        ) from None
+    run = chunk.run
+    job = next((job for job in services.find(run.job) if (job.id, job.uid) == (run.job, run.uid)), None)
+    if job is None or not 1 <= run.attempt <= len(job.attempts):
+        return PointsAck(chunk.end)
+    attempt = job.attempts[run.attempt - 1]
+    if chunk.node not in attempt.nodes:
+        return PointsAck(chunk.end)
+    resumed_step = attempt.resumed_step
+    taken = await asyncio.get_running_loop().run_in_executor(
+        _WRITERS, lambda: intake.take(services.metrics.of(run.job, run.uid), chunk, resumed_step)
+    )
+    if taken.first_refused is not None:
+        dropped = f"{taken.first_refused!r} and any other new name is dropped"
+        text = f"Warning: a job may have {MOST_NAMES} metrics, so {dropped}."
+        services.logs.note(run.job, run.uid, run.attempt, text)
+    return PointsAck(taken.offset)
+
+
+@get("/jobs/{job_id:str}/metrics")
+async def list_metrics(request: Call, job_id: JobId) -> list[MetricSummary]:
+    """By name."""
+    return await services_of(request).measures(job_id).summaries()
+
+
+@get("/jobs/{job_id:str}/metrics/gang")
+async def read_gang_series(
+    request: Call,
+    job_id: JobId,
+    name: MetricName,
+    start: Step = None,
+    end: Step = None,
+    points: Points = None,
+) -> GangSeries:
+    """A metric over all ranks."""
+    return await services_of(request).measures(job_id).gang_series(name, Span(start, end, points))
+
+
+@get("/jobs/{job_id:str}/metrics/rank")
+async def read_rank_series(
+    request: Call,
+    job_id: JobId,
+    name: MetricName,
+    rank: Annotated[int, QueryParameter(ge=0, lt=2**31)],
+    start: Step = None,
+    end: Step = None,
+    points: Points = None,
+) -> RankSeries:
+    return await services_of(request).measures(job_id).rank_series(name, rank, Span(start, end, points))
+
+
+@get("/jobs/{job_id:str}/resources")
+async def read_resources(
+    request: Call,
+    job_id: JobId,
+    names: Annotated[list[str] | None, QueryParameter(name="name")] = None,
+    node: FromQuery[str | None] = None,
+    rank: Annotated[int | None, QueryParameter(ge=0, lt=2**31)] = None,
+    start: Step = None,
+    end: Step = None,
+    points: Points = 200,
+) -> list[ResourceSeries]:
+    """`start` and `end` are seconds since 1970."""
+    if unknown := [name for name in names or () if name not in RESOURCE_UNITS]:
+        raise InvalidError(f"There is no resource {unknown[0]!r}: choose from {', '.join(RESOURCE_UNITS)}.")
+    wanted = [name for name in RESOURCE_UNITS if not names or name in names]
+    return await services_of(request).measures(job_id).resources(wanted, Span(start, end, points), node, rank)
+
+
+@get("/jobs/{job_id:str}/goodput")
+async def read_goodput(request: Call, job_id: JobId) -> Goodput:
+    return goodput(services_of(request).job(job_id), time.time())
+
+
+@get("/jobs/{job_id:str}/stragglers")
+async def list_stragglers(request: Call, job_id: JobId) -> list[Straggler]:
+    """Judged by the last minutes of its latest attempt."""
+    return await services_of(request).measures(job_id).stragglers()
+
+
+@get("/metrics", media_type=prometheus.CONTENT_TYPE)
+async def read_for_prometheus(request: Call) -> str:
+    services = services_of(request)
+    return await prometheus.exposition(services.writer.core, services.metrics)
+
+
+ROUTES = [
+    *(take_points, list_metrics, read_gang_series, read_rank_series),
+    *(read_resources, read_goodput, list_stragglers, read_for_prometheus),
+]

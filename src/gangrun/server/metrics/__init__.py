@@ -1,0 +1,1 @@
+"""Jobs' metrics and use of resources: one SQLite file a job, outside the database."""

@@ -1,0 +1,140 @@
+"""The files, of which a few are kept open. Everything here blocks."""
+
+import sqlite3
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from gangrun.model.errors import ConflictError, StorageError
+
+_KEPT_OPEN = 64
+_FORMAT = 1
+_TABLES = f"""
+PRAGMA page_size = 8192;
+PRAGMA journal_mode = WAL;
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS offsets (attempt INT, node TEXT, offset INT, PRIMARY KEY (attempt, node));
+CREATE TABLE IF NOT EXISTS attempts (attempt INTEGER PRIMARY KEY, resumed_step INT);
+CREATE TABLE IF NOT EXISTS series (
+    id INTEGER PRIMARY KEY, resource INT, name TEXT, waiting INT DEFAULT 0, UNIQUE (resource, name)
+);
+CREATE TABLE IF NOT EXISTS subjects (
+    id INTEGER PRIMARY KEY, node TEXT, rank INT, gpu TEXT, UNIQUE (node, rank, gpu)
+);
+CREATE TABLE IF NOT EXISTS arrivals (id INTEGER PRIMARY KEY, series INT, attempt INT, points BLOB);
+CREATE INDEX IF NOT EXISTS arrivals_by_series ON arrivals (series);
+CREATE TABLE IF NOT EXISTS replays (series INT, attempt INT, step INT, PRIMARY KEY (series, attempt));
+CREATE TABLE IF NOT EXISTS remarks (text TEXT PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS blocks (
+    id INTEGER PRIMARY KEY, series INT, first INT, last INT, size INT, oldest INT,
+    steps BLOB, ranks BLOB, "values" BLOB, weights BLOB
+);
+CREATE INDEX IF NOT EXISTS blocks_by_step ON blocks (series, last, first, size, oldest);
+PRAGMA user_version = {_FORMAT};
+COMMIT;
+"""
+
+
+@dataclass(frozen=True)
+class Span:
+    start: int | None = None
+    end: int | None = None
+    points: int | None = None
+    """None: every step, a page at a time."""
+
+
+class JobFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        self._connection: sqlite3.Connection | None = None
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Keep it short: the job's other writers and readers wait."""
+        with self._lock, self._errors():
+            connection = self._connection = self._connection or self._connect()
+            with connection:
+                connection.execute("BEGIN")
+                yield connection
+
+    def make_durable(self) -> None:
+        with self._lock, self._errors():
+            connection = self._connection = self._connection or self._connect()
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        """It opens again when it is next used."""
+        with self._lock:
+            self._close()
+
+    def _close(self) -> None:
+        if self._connection is not None:
+            with suppress(sqlite3.Error):
+                self._connection.close()
+            self._connection = None
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            self._close()
+            raise StorageError(
+                f"Cannot use the job's metrics in {self.path} ({error}): see to the server's disk."
+            ) from None
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+        try:
+            connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA cache_size = -256")
+            (found,) = connection.execute("PRAGMA user_version").fetchone()
+            if found > _FORMAT:
+                raise ConflictError(f"{self.path} was written by a newer gangrun: upgrade the server.")
+            if not found:
+                connection.executescript(_TABLES)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+
+class MetricFiles:
+    def __init__(self, root: Path) -> None:
+        root.mkdir(mode=0o700, exist_ok=True)
+        self._root = root
+        self._lock = threading.Lock()
+        self._files: WeakValueDictionary[Path, JobFile] = WeakValueDictionary()
+        self._recent: OrderedDict[Path, JobFile] = OrderedDict()
+
+    def of(self, job: str, uid: str) -> JobFile:
+        path = self._path(job, uid)
+        with self._lock:
+            file = self._recent[path] = self._files.setdefault(path, JobFile(path))
+            self._recent.move_to_end(path)
+            oldest = self._recent.popitem(last=False)[1] if len(self._recent) > _KEPT_OPEN else None
+        if oldest:
+            oldest.close()
+        return file
+
+    def existing(self, job: str, uid: str) -> JobFile | None:
+        return self.of(job, uid) if self._path(job, uid).exists() else None
+
+    def remove(self, job: str, uid: str) -> None:
+        if file := self.existing(job, uid):
+            file.close()
+            for ending in ("-wal", "-shm", ""):
+                Path(f"{file.path}{ending}").unlink(missing_ok=True)
+
+    def close(self) -> None:
+        with self._lock:
+            files = list(self._recent.values())
+        for file in files:
+            file.close()
+
+    def _path(self, job: str, uid: str) -> Path:
+        return self._root / f"{job}-{uid}.db"

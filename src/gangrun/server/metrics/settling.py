@@ -1,0 +1,102 @@
+"""Sorting a series' arrivals into its blocks, a bounded amount at a time. It blocks."""
+
+from sqlite3 import Connection
+
+import numpy as np
+
+from gangrun.server.metrics import blocks
+from gangrun.server.metrics.blocks import Points
+from gangrun.server.metrics.files import JobFile
+from gangrun.worker.points import STEP_LIMIT
+
+_BATCH_BYTES = 2 << 20
+
+
+def settle(file: JobFile, series: int) -> None:
+    more = True
+    while more:
+        with file.transaction() as db:
+            more = _settle_some(db, series)
+
+
+def _settle_some(db: Connection, series: int) -> bool:
+    rows, size = [], 0
+    found = db.execute("SELECT id, attempt, points FROM arrivals WHERE series = ? ORDER BY id", (series,))
+    for row in found:
+        rows.append(row)
+        if (size := size + len(row[2])) >= _BATCH_BYTES:
+            break
+    found.close()
+    if not rows:
+        return False
+    db.execute("DELETE FROM arrivals WHERE series = ? AND id <= ?", (series, rows[-1][0]))
+    db.execute("UPDATE series SET waiting = 0 WHERE id = ?", (series,))
+    table = np.frombuffer(b"".join(row[2] for row in rows), blocks.ARRIVED)
+    points = {name: table[name] for name in blocks.ARRIVED.names or ()}
+    points["attempt"] = np.repeat([row[1] for row in rows], [len(row[2]) // table.itemsize for row in rows])
+    sound = (points["step"] > -STEP_LIMIT) & (points["step"] < STEP_LIMIT) & np.isfinite(points["time"])
+    points = _drop_abandoned(db, series, blocks.select(points, sound))
+    if len(points["step"]):
+        _merge(db, series, blocks.sort_out(points))
+    return size >= _BATCH_BYTES
+
+
+def _drop_abandoned(db: Connection, series: int, points: Points) -> Points:
+    """From the step at which an attempt takes a metric up again, what earlier ones logged is void.
+
+    That is never before its checkpoint, so that a value logged at step 0 on each start wipes nothing out.
+    """
+    replays = dict(db.execute("SELECT attempt, step FROM replays WHERE series = ?", (series,)))
+    for attempt in np.unique(points["attempt"]).tolist():
+        step = int(points["step"][points["attempt"] == attempt].min())
+        (resumed,) = db.execute(
+            "SELECT max(resumed_step) FROM attempts WHERE attempt = ?", (attempt,)
+        ).fetchone()
+        step = step if resumed is None else max(step, resumed + 1)
+        if step < replays.get(attempt, STEP_LIMIT):
+            replays[attempt] = step
+            db.execute("REPLACE INTO replays VALUES (?, ?, ?)", (series, attempt, step))
+            stale = "SELECT id FROM blocks WHERE series = ? AND last >= ? AND oldest < ?"
+            for (block,) in db.execute(stale, (series, step, attempt)).fetchall():
+                _store(db, series, _still_valid(_withdraw(db, block), {attempt: step}))
+    return _still_valid(points, replays)
+
+
+def _still_valid(points: Points, replays: dict[int, int]) -> Points:
+    for attempt, step in replays.items():
+        if (void := (points["attempt"] < attempt) & (points["step"] >= step)).any():
+            points = blocks.select(points, ~void)
+    return points
+
+
+def _merge(db: Connection, series: int, points: Points) -> None:
+    """A point goes to the first block that does not end before it, or else to the last."""
+    while len(points["step"]):
+        following = "SELECT id, last FROM blocks WHERE series = ? AND last >= ? ORDER BY last LIMIT 1"
+        final = "SELECT id, ? FROM blocks WHERE series = ? ORDER BY last DESC LIMIT 1"
+        block, last = (
+            db.execute(following, (series, int(points["step"][0]))).fetchone()
+            or db.execute(final, (STEP_LIMIT, series)).fetchone()
+            or (None, STEP_LIMIT)
+        )
+        end = int(np.searchsorted(points["step"], last, side="right"))
+        part, points = blocks.select(points, slice(end)), blocks.select(points, slice(end, None))
+        _store(
+            db, series, part if block is None else blocks.sort_out(blocks.join([_withdraw(db, block), part]))
+        )
+
+
+def _withdraw(db: Connection, block: int) -> Points:
+    row = db.execute('SELECT steps, ranks, "values", weights FROM blocks WHERE id = ?', (block,)).fetchone()
+    db.execute("DELETE FROM blocks WHERE id = ?", (block,))
+    return blocks.decode(*row)
+
+
+def _store(db: Connection, series: int, points: Points) -> None:
+    for part in blocks.split(points):
+        steps, *rest = blocks.encode(part)
+        first, last, oldest = int(part["step"][0]), int(part["step"][-1]), int(part["attempt"].min())
+        db.execute(
+            "INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (series, first, last, len(steps), oldest, steps.tobytes(), *rest),
+        )

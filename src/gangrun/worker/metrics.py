@@ -1,0 +1,154 @@
+"""A rank's side of metrics."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from time import time
+from typing import Any, Iterator
+
+from gangrun.worker import board, points, scalars
+from gangrun.worker.board import PROGRESS
+from gangrun.worker.identity import run_folder
+from gangrun.worker.points import METRIC, STEP_LIMIT, Shape
+
+_all_plain = frozenset((float, int, bool)).issuperset
+_INFINITY = float("inf")
+_MOST_SHAPES = 1000
+_MOST_WARNINGS = 20
+_warned: set[str] = set()
+
+
+def log(metrics: Mapping[str, Any], step: Any = None, *, weight: Any = 1.0) -> None:
+    """Records this rank's values at a step, as in `log({"loss": loss}, step=step)`.
+
+    It waits for no other rank, server or GPU, and never raises: what it cannot record, it says once on
+    standard error. Values are numbers, NumPy scalars or tensors of one element. `weight`, a batch size say,
+    is this rank's part in the mean. With no `step`, each name counts its own. Outside a job it does nothing.
+    """
+    try:
+        recorder = _recorder or _open()
+        if recorder is not None:
+            recorder.log(metrics, step, weight)
+    except Exception as error:
+        _warn(f"dropped a call: {getattr(error, 'strerror', None) or error}")
+
+
+class _Recorder:
+    def __init__(self, folder: str) -> None:
+        self._rank = int(os.environ["RANK"])
+        self._row = memoryview(bytearray(8 * (PROGRESS + 1))).cast("q")
+        with suppress(RuntimeError):  # a process that the script gave a RANK of its own
+            if shared := board.mine():
+                self._row = shared[1]
+        self._shapes: dict[tuple[str, ...], Shape] = {}
+        self._next_steps: dict[str, int] = {}
+        self._first_step: int | None = None
+        self._later = scalars.Later(_warn)
+        self._descriptor = points.open_to_append(folder)
+
+    def log(self, metrics: Mapping[str, Any], step: Any, weight: Any) -> None:
+        self._row[PROGRESS] += 1
+        if type(metrics) is dict:
+            shape, values = self._shapes.get(tuple(metrics)), tuple(metrics.values())
+            if shape and type(weight) in (int, float) and _all_plain(map(type, values)):
+                if step is None:
+                    step = self._count_step(shape.names)
+                if type(step) is int:
+                    self._write(shape, step, weight, time(), values)
+                    return
+        self._log_anything(metrics, step, weight)
+
+    def _log_anything(self, metrics: Mapping[str, Any], step: Any, weight: Any) -> None:
+        if not isinstance(metrics, Mapping):
+            raise TypeError(f'pass a dict such as {{"loss": 0.5}}, not a {type(metrics).__name__}')
+        now, taken = time(), {}
+        for name, value in _flattened(metrics):
+            try:
+                taken[name] = scalars.take(value)
+            except Exception as error:
+                _warn(f"left out {name[:100]!r}: {error}")
+        shape = self._shapes.get(tuple(taken)) or self._new_shape(taken)
+        if shape is None:
+            return
+        step = self._count_step(shape.names) if step is None else scalars.take(step)
+        numbers = [step, scalars.take(weight), *map(taken.__getitem__, shape.names)]
+
+        def write(ready: list[Any]) -> None:
+            if ready[0] % 1:
+                raise ValueError("a step must be a whole number")
+            self._write(shape, int(ready[0]), ready[1], now, tuple(ready[2:]))
+
+        if _all_plain(map(type, numbers)):
+            write(numbers)
+        else:
+            self._later.add(numbers, write)
+
+    def _write(self, shape: Shape, step: int, weight: float, now: float, values: tuple[float, ...]) -> None:
+        if not -STEP_LIMIT < step < STEP_LIMIT:
+            raise ValueError("a step must be under 2**53")
+        if not 0 <= weight < _INFINITY:
+            raise ValueError("a weight must be finite and not negative")
+        os.write(self._descriptor, shape.record(step, weight, now, values))
+
+    def _new_shape(self, taken: Mapping[str, object]) -> Shape | None:
+        names = [name for name in taken if 0 < len(name) <= points.LONGEST_NAME and "\0" not in name]
+        for name in taken.keys() - set(names):
+            _warn(f"left out {name[:100]!r}: a name has 1 to {points.LONGEST_NAME} characters, and no NUL")
+        if len(names) > points.MOST_NAMES:
+            _warn(f"left out all but {points.MOST_NAMES} names, which is the most that a job may have")
+        if not names:
+            return None
+        if len(self._shapes) >= _MOST_SHAPES:
+            self._shapes.clear()
+        shape = Shape(names[: points.MOST_NAMES], METRIC, self._rank)
+        self._shapes[shape.names] = shape
+        return shape
+
+    def _count_step(self, names: tuple[str, ...]) -> int:
+        if self._first_step is None:
+            from gangrun.worker.checkpoints import last_checkpoint
+
+            saved = last_checkpoint()
+            self._first_step = saved.step + 1 if saved else 0
+        following, first = self._next_steps, self._first_step
+        step = max([following.get(name, first) for name in names])
+        for name in names:
+            following[name] = step + 1
+        return step
+
+
+def _flattened(metrics: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in metrics.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}/")
+        elif value is not None:
+            yield f"{prefix}{name}", value
+
+
+def _warn(text: str) -> None:
+    if text not in _warned and len(_warned) < _MOST_WARNINGS:
+        _warned.add(text)
+        with suppress(Exception):
+            sys.stderr.write(f"Warning: gangrun.log {text.rstrip('.')}.\n")
+
+
+_recorder: _Recorder | None = None
+
+
+def _open() -> _Recorder | None:
+    global _recorder
+    if (folder := run_folder()) is not None:
+        _recorder = _Recorder(folder)
+    return _recorder
+
+
+def _forget() -> None:
+    global _recorder
+    _recorder = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)  # a child may be another rank, and has none of the threads
