@@ -10,7 +10,9 @@ from gangrun.model import wire
 from gangrun.model.errors import DeniedError, InvalidError, NotFoundError
 from gangrun.transport.connection import Connection
 
-FOR_AGENTS = re.compile(r"GET /v1/(ca|info)$|\w+ /v1/(blobs|checkpoint-files)|PUT /v1/jobs/.*/results/")
+FOR_AGENTS = re.compile(
+    r"GET /v1/(ca|info)$|\w+ /v1/(blobs|checkpoint-files)|PUT /v1/jobs/.*/results/|POST /v1/agent/points"
+)
 
 
 def ask(server, method, path, token=None, body=None):
