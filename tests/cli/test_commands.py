@@ -148,6 +148,8 @@ def test_ps_leaves_out_old_jobs_only_once_they_have_ended(trio):
     recent = trio.json("ps", "--name", "many")
     assert (len(recent), recent[0]["id"]) == (21, old)
     assert len(trio.json("ps", "--name", "many", "--all")) == 26
+    trio.gang("cancel", old)
+    assert trio.json("ps", "--name", "many")[0]["id"] == old, "the last to end stays, however old"
 
 
 def test_an_administrator_looks_after_nodes_policy_and_usage(cluster):

@@ -105,8 +105,8 @@ def ps(states: list[str], everything: bool, limit: int | None, as_json: bool, **
 def _unended_and_recent(client: Client, filters: dict[str, Any]) -> tuple[list[JobSummary], bool]:
     # In this order, a job that ends between the two calls is seen twice, not never.
     jobs = {job.id: job for job in client.jobs(states=UNENDED, **filters)}
-    ended = client.jobs(states=_ENDED, limit=_RECENT + 1, **filters)
-    jobs |= {job.id: job for job in sorted(ended, key=id_order)[-_RECENT:]}
+    ended = client.jobs(ended=True, limit=_RECENT + 1, **filters)
+    jobs |= {job.id: job for job in ended[:_RECENT]}
     return list(jobs.values()), len(ended) > _RECENT
 
 

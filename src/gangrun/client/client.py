@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+import msgspec
+
 from gangrun.model import api
 from gangrun.model.errors import InvalidError, NotFoundError, UnreachableError
 from gangrun.model.files import Checkpoint, NodeResults
@@ -76,7 +78,7 @@ class Client:
         self, spec: JobSpec, user: str, *, array: ArraySpec | None = None, hold: bool = False
     ) -> api.Submitted:
         body = api.Submission(spec=spec, user=user, array=array, hold=hold, key=os.urandom(16).hex())
-        return self._submit("/v1/jobs", body)
+        return self._submit("/v1/jobs", {**msgspec.structs.asdict(body), "spec": _chosen_fields(spec)})
 
     def rerun(self, job: str, user: str, changes: dict[str, Any]) -> api.Submitted:
         body = api.Rerun(user=user, changes=changes, key=os.urandom(16).hex())
@@ -91,10 +93,11 @@ class Client:
         states: Sequence[str] = (),
         array: str | None = None,
         limit: int = EVERYTHING,
+        ended: bool = False,
     ) -> list[api.JobSummary]:
-        """Newest first."""
+        """Newest first; with `ended`, only ended jobs, the last to end first."""
         filters = {"user": user, "name": name, "queue": queue, "state": list(states), "array": array}
-        return self._get("/v1/jobs", list[api.JobSummary], limit=limit, **filters)
+        return self._get("/v1/jobs", list[api.JobSummary], limit=limit, ended=ended or None, **filters)
 
     def job(self, job: str) -> api.JobView:
         return self._get(_job(job), api.JobView)
@@ -206,13 +209,21 @@ class Client:
     def _get(self, path: str, into: type[T], **params: object) -> T:
         return self.patiently(lambda link: link.call("GET", path, into=into, params=params))
 
-    def _submit(self, path: str, body: api.Submission | api.Rerun) -> api.Submitted:
+    def _submit(self, path: str, body: object) -> api.Submitted:
         if not self._answered:
             self.info()  # Else a lost reply would be taken for a wrong address, and the job forgotten.
         return self.patiently(lambda link: link.call("POST", path, body, into=api.Submitted))
 
     def _steer(self, job: str, action: str, body: object = None) -> list[api.JobSummary]:
         return self.connection.call("POST", _job(job, action), body, into=list[api.JobSummary])
+
+
+def _chosen_fields(spec: JobSpec) -> dict[str, Any]:
+    """A server refuses fields that it does not know, so an older one is not told of those left unused."""
+    plain = JobSpec(command=[])
+    return {
+        name: value for name, value in msgspec.structs.asdict(spec).items() if value != getattr(plain, name)
+    }
 
 
 def id_order(job: api.JobSummary) -> list[tuple[int, str]]:

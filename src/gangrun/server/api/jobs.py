@@ -30,10 +30,11 @@ async def list_jobs(
     states: Annotated[list[JobState] | None, QueryParameter(name="state")] = None,
     array: FromQuery[str | None] = None,
     limit: Count = None,
+    ended: Annotated[bool, QueryParameter(description="Only ended jobs, the last to end first.")] = False,
 ) -> list[JobSummary]:
     """Newest first."""
     services = services_of(request)
-    wanted = history.JobFilter(user, name, queue, states or (), array, limit)
+    wanted = history.JobFilter(user, name, queue, states or (), array, limit, ended)
     now = time.time()
     stored = await in_thread(
         lambda: [views.stored_summary(job, now) for job in history.list_jobs(services.database, wanted)]

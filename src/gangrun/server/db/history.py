@@ -28,6 +28,8 @@ class JobFilter:
     states: Sequence[JobState] = ()
     array: str | None = None
     limit: int | None = None
+    ended: bool = False
+    """Only jobs that have ended, the last to end first."""
 
 
 def find_jobs(database: Database, job_id: str) -> list[Job]:
@@ -38,7 +40,11 @@ def find_jobs(database: Database, job_id: str) -> list[Job]:
 
 def list_jobs(database: Database, wanted: JobFilter) -> Iterator[Job]:
     """Newest first."""
-    query = select(_jobs.document).order_by(_jobs.serial.desc(), _jobs.array_index.desc()).limit(wanted.limit)
+    query = select(_jobs.document).limit(wanted.limit)
+    if wanted.ended:
+        query = query.where(_jobs.ended_at.is_not(None)).order_by(_jobs.ended_at.desc())
+    else:
+        query = query.order_by(_jobs.serial.desc(), _jobs.array_index.desc())
     equal = {"user": wanted.user, "queue": wanted.queue, "array_id": wanted.array}
     query = query.filter_by(**{column: value for column, value in equal.items() if value is not None})
     if wanted.states:

@@ -17,12 +17,14 @@ jobs = Table(
     Column("name", Text, nullable=False),
     Column("queue", Text, nullable=False),
     Column("state", Text, nullable=False),
+    Column("ended_at", Double),
     Column("document", Text, nullable=False),
     # With the name in it, a search by pattern reads no documents that it does not return.
     Index("jobs_by_age", "serial", "array_index", "name"),
     Index("jobs_by_state", "state", "serial", "array_index"),
     Index("jobs_by_user", "user", "serial", "array_index", "state", "name"),
     Index("jobs_by_queue", "queue", "serial", "array_index", "state"),
+    Index("jobs_by_end", "ended_at"),
     Index("jobs_by_array", "array_id", "serial", "array_index"),
 )
 

@@ -104,5 +104,6 @@ def _job_row(job: Job) -> dict[str, Any]:
         "name": job.spec.name,
         "queue": job.spec.queue,
         "state": job.state.value,
+        "ended_at": job.ended_at,
         "document": to_document(job),
     }

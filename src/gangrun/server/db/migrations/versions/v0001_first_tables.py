@@ -18,12 +18,14 @@ def upgrade() -> None:
         Column("name", Text, nullable=False),
         Column("queue", Text, nullable=False),
         Column("state", Text, nullable=False),
+        Column("ended_at", Double),
         Column("document", Text, nullable=False),
     )
     op.create_index("jobs_by_age", "jobs", ["serial", "array_index", "name"])
     op.create_index("jobs_by_state", "jobs", ["state", "serial", "array_index"])
     op.create_index("jobs_by_user", "jobs", ["user", "serial", "array_index", "state", "name"])
     op.create_index("jobs_by_queue", "jobs", ["queue", "serial", "array_index", "state"])
+    op.create_index("jobs_by_end", "jobs", ["ended_at"])
     op.create_index("jobs_by_array", "jobs", ["array_id", "serial", "array_index"])
     op.create_table(
         "submissions",
