@@ -29,6 +29,7 @@ from gangrun.worker.board import Board
 log = logging.getLogger(__name__)
 ORDER_FILE = "order"
 _WATCH_S = 0.5
+_NARRATORS = 4
 
 
 class Run:
@@ -158,7 +159,7 @@ class Run:
                 await other.exited.wait()
             await cancel(self.job.collecting)  # this run's own collection will cover it
             self.job.undelivered.touch()
-            workplace = Workplace(self._site, order.spec, self.job, self.folder, self._keeper, self._log.say)
+            workplace = Workplace(self._site, order.spec, self.job, self.folder, self._keeper, self._narrate)
             layout = await self._readiness.reach(workplace)
             board = Board.create(str(self.folder), order.first_rank, order.grant.procs)
             self._keeper.send("launch", plans=workplace.plans(order, layout))
@@ -168,6 +169,11 @@ class Run:
         except Exception as error:
             log.exception("Could not prepare job %s", order.run.job)
             self._fail(CauseKind.SETUP, f"the agent could not prepare the job: {error!r}")
+
+    def _narrate(self, text: str) -> None:
+        """Every node would say the same of its set-up, on every attempt."""
+        if self.order.node_rank < (_NARRATORS if self.order.run.attempt == 1 else 1):
+            self._log.say(text)
 
     def _watch_ranks(self, board: Board) -> None:
         self.phase, self._board = RunPhase.RUNNING, StopBoard(board)
