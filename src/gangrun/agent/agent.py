@@ -187,9 +187,9 @@ class Agent:
                 if not self._runs.alive:
                     return
                 for run in self._runs.alive:
-                    in_grace = (
-                        run.phase is RunPhase.RUNNING and loop.time() - asked_at < run.order.spec.grace_s
-                    )
-                    run.obey(wire.Signal(run.order.run) if in_grace else wire.Kill(run.order.run))
+                    if run.phase is RunPhase.RUNNING:  # even with no grace: it tells the server why they died
+                        run.obey(wire.Signal(run.order.run))
+                    if run.phase is RunPhase.PREPARING or loop.time() - asked_at >= run.order.spec.grace_s:
+                        run.obey(wire.Kill(run.order.run))
                 await asyncio.sleep(0.2)
             await wait_for_event(self._news, 0.5)

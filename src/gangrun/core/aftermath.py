@@ -20,8 +20,7 @@ def end_attempt(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
     _release(cluster, gang)
     checkpoints.tidy(cluster, gang)
     cluster.save(job)
-    if attempt.running_time(cluster.now) >= retries.PROGRESS_S:
-        retries.made_progress(cluster, job, attempt)
+    retries.credit_running_time(cluster, gang)
 
     stop = attempt.stop
     finished = sum(exited.exit.kind is ExitKind.OK for exited in gang.exits.values()) == gang.world_size
@@ -34,8 +33,10 @@ def end_attempt(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
         _after_failure(cluster, scheduler, gang)
     else:
         _after_stop(cluster, gang, stop)
-    if job.outcome is None:
-        _fail_if_out_of_time(job, stop)
+    if job.outcome is None and _out_of_time(job, stop):
+        reason = f"reached its time limit of {format_duration(job.spec.time_s or 0)}"
+        message = f"It {reason}; `gang resume {job.id}` carries on from its last checkpoint."
+        _fail(job, Cause(kind=CauseKind.TIME_LIMIT, message=message), reason)
     if job.outcome is None:
         job.state = JobState.QUEUED
 
@@ -53,8 +54,9 @@ def conclude(cluster: Cluster, first: Job) -> None:
         cluster.save(job)
         if visited := list(dict.fromkeys(grant.node for past in job.attempts for grant in past.grants)):
             cluster.send(visited, DropFolder(RunId(job.id, job.uid, 0)))
-        for other in (*job.awaiting, job.spec.resume_from):
-            cluster.dependents.get(other or "", set()).discard(job.id)
+        checkpoints.give_back(cluster, job)
+        for other in job.awaiting:
+            cluster.dependents.get(other, set()).discard(job.id)
         for dependent_id in sorted(cluster.dependents.pop(job.id, ())):
             dependent = cluster.jobs.get(dependent_id)
             if dependent is None or dependent.outcome or job.id not in dependent.awaiting:
@@ -93,8 +95,13 @@ def _after_failure(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
     cause = attempt.cause = verdict.judge(gang)
     attempt.reason = verdict.headline(cause)
     giving_up = retries.charge_failure(scheduler, job, attempt, cause)
-    text = f"Attempt {attempt.number} failed: {attempt.reason.rstrip('.')}."
-    cluster.note(job, f"{text} {giving_up or ('It is suspended' if job.pause else 'Restarting')}.")
+    if _out_of_time(job, attempt.stop):
+        sequel = "It has reached its time limit"
+    else:
+        sequel = "It is suspended" if job.pause else "Restarting"
+    cluster.note(
+        job, f"Attempt {attempt.number} failed: {attempt.reason.rstrip('.')}. {giving_up or sequel}."
+    )
     if giving_up:
         _fail(job, cause, attempt.reason)
         return
@@ -119,16 +126,11 @@ def _after_stop(cluster: Cluster, gang: Gang, stop: Stop) -> None:
         _fail(job, Cause(kind=CauseKind.NODE, message=f"{giving_up}; last: {stop.message}"), giving_up)
 
 
-def _fail_if_out_of_time(job: Job, stop: Stop | None) -> None:
+def _out_of_time(job: Job, stop: Stop | None) -> bool:
     limit = job.spec.time_s
-    if limit is None:
-        return
-    if (stop and stop.kind is StopKind.TIME_LIMIT) or job.used_s >= limit - stop_lead_s(
-        limit, job.spec.grace_s
-    ):
-        reason = f"reached its time limit of {format_duration(limit)}"
-        message = f"It {reason}; `gang resume {job.id}` carries on from its last checkpoint."
-        _fail(job, Cause(kind=CauseKind.TIME_LIMIT, message=message), reason)
+    if stop and stop.kind is StopKind.TIME_LIMIT:
+        return True
+    return limit is not None and job.used_s >= limit - stop_lead_s(limit, job.spec.grace_s)
 
 
 def _fail(job: Job, cause: Cause, reason: str) -> None:

@@ -1,14 +1,16 @@
 """An attempt from launch to end. Whatever happens to a gang, `advance` works out what follows."""
 
+from itertools import islice, takewhile
+
 from gangrun.core import aftermath, checkpoints, hangs, silence, starting, stopping, verdict
-from gangrun.core.cluster import Cluster
-from gangrun.core.gang import Gang
+from gangrun.core.cluster import Cluster, LiveNode
+from gangrun.core.gang import FAILURES, Gang
 from gangrun.core.scheduling.scheduler import Scheduler
 from gangrun.core.timers import Timer
-from gangrun.model.job import Attempt, Cause, Job, Phase, Stop, StopKind, stop_lead_s
+from gangrun.model.job import Attempt, Cause, CauseKind, Job, Phase, Stop, StopKind, stop_lead_s
 from gangrun.model.node import Grant
 from gangrun.model.units import count, format_duration
-from gangrun.model.wire import Forget, Kill, Report, RunPhase, Settled, Start
+from gangrun.model.wire import ExitKind, Forget, Kill, Report, RunPhase, Settled, Start
 
 ECHO_WAIT_S = 3.0
 """After ranks say only that they lost a peer: how long the peer gets to say what happened to it."""
@@ -34,7 +36,9 @@ def adopt(cluster: Cluster, job: Job) -> None:
         attempt = job.attempts[-1]
         if attempt.phase is Phase.PROBING:
             attempt.phase = Phase.PREPARING
-        _assemble(cluster, job, attempt)
+        gang = _assemble(cluster, job, attempt)
+        if attempt.phase is Phase.RUNNING and attempt.stop:
+            stopping.start_over(cluster, gang, attempt.stop)
         cluster.timers.set(Timer.GANG, job.id, cluster.now)
 
 
@@ -57,7 +61,8 @@ def request_stop(
 
 def take_report(cluster: Cluster, gang: Gang, node: str, report: Report) -> None:
     attempt = gang.attempt
-    if not gang.absorb(node, report, cluster.now):
+    delivered = attempt.phase is Phase.ENDED and node in gang.delivered
+    if (delivered and report.phase is not RunPhase.DELIVERED) or not gang.absorb(node, report, cluster.now):
         return
     if attempt.phase is Phase.ENDED:
         if report.phase is RunPhase.DELIVERED:
@@ -66,6 +71,8 @@ def take_report(cluster: Cluster, gang: Gang, node: str, report: Report) -> None
     if not attempt.cooperative and len(gang.cooperative) == gang.size:
         attempt.cooperative = True
         cluster.save(gang.job)
+    if attempt.started_at is not None:
+        _notice_unbidden_end(cluster, gang, node, report)
     refusal = checkpoints.take_parts(cluster, gang, report) if report.parts else None
     if attempt.phase is Phase.PREPARING and report.damaged and report.damaged[0] == gang.resume_id:
         refusal = checkpoints.mark_damaged(cluster, gang, report.damaged[1])
@@ -106,9 +113,9 @@ def lose(cluster: Cluster, gang: Gang, name: str, how: str) -> None:
     if name in gang.attempt.lost:
         return
     gang.attempt.lost[name] = how
-    gang.lost_at[name] = gang.silent.get(name, cluster.now)
+    gang.lost_at[name] = gang.silent.pop(name, cluster.now)
     cluster.save(gang.job)
-    if gang.attempt.phase is Phase.ENDING:
+    if gang.attempt.phase is Phase.ENDING and len(gang.attempt.lost) == 1:
         cluster.send(gang.present, _kill_order(cluster, gang))
     if node := cluster.nodes.get(name):
         node.lost = not node.connected
@@ -120,11 +127,10 @@ def lose(cluster: Cluster, gang: Gang, name: str, how: str) -> None:
 
 def advance(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
     job, attempt = gang.job, gang.attempt
-    for name, deadline in silence.deadlines(cluster, gang).items():
-        if cluster.now >= deadline:
-            quiet = format_duration(cluster.now - gang.silent[name])
-            how = "it fell silent and its peers failed" if gang.failures else f"it was silent for {quiet}"
-            lose(cluster, gang, name, how)
+    for name, _ in list(takewhile(lambda due: due[1] <= cluster.now, silence.deadlines(cluster, gang))):
+        quiet = format_duration(cluster.now - gang.silent[name])
+        how = "it fell silent and its peers failed" if gang.failures else f"it was silent for {quiet}"
+        lose(cluster, gang, name, how)
 
     wakes: list[float | None] = []
     if attempt.phase in (Phase.PREPARING, Phase.PROBING):
@@ -142,9 +148,32 @@ def advance(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
         if job.outcome:
             aftermath.conclude(cluster, job)
         return
-    wakes += silence.deadlines(cluster, gang).values()
     later = [at for at in wakes if at is not None and at > cluster.now]
+    # Even one that has passed: in its new phase the gang may need a node that has long been silent.
+    later += [at for _, at in islice(silence.deadlines(cluster, gang), 1)]
     cluster.timers.set(Timer.GANG, job.id, min(later, default=None))
+
+
+def seat(cluster: Cluster, gang: Gang, node: LiveNode) -> None:
+    node.gangs[gang.job.id] = gang
+    if gang.attempt.phase is not Phase.ENDED:
+        node.grants[gang.job.id] = gang.attempt.grants[gang.node_ranks[node.name]]
+        cluster.touch(node)
+
+
+def _notice_unbidden_end(cluster: Cluster, gang: Gang, node: str, report: Report) -> None:
+    """An agent that is told to leave while the server is away stops its ranks by itself."""
+    attempt, stop = gang.attempt, gang.attempt.stop
+    if stop is not None and (stop.signalled or stop.at_call is not None):
+        return
+    kinds = {rank_exit.kind for rank_exit in report.exits}
+    killed = report.phase >= RunPhase.EXITED and kinds != {ExitKind.OK} and kinds.isdisjoint(FAILURES)
+    running = attempt.phase is Phase.RUNNING
+    if report.stop_received or (killed and running):
+        message = f"node {node} was shutting down"
+        gang.trouble = gang.trouble or Cause(kind=CauseKind.NODE, node=node, message=message)
+        if report.stop_received and running and stop is None:
+            _record_stop(cluster, gang, StopKind.NODE_LEAVING, message, None, gang.job.spec.grace_s)
 
 
 def _advance_start(cluster: Cluster, gang: Gang) -> list[float | None]:
@@ -255,10 +284,7 @@ def _assemble(cluster: Cluster, job: Job, attempt: Attempt) -> Gang:
         if node is None or not node.connected:
             silence.fell_silent(gang, grant.node, cluster.now)
         if node is not None:
-            node.gangs[job.id] = gang
-            if attempt.phase is not Phase.ENDED:
-                node.grants[job.id] = grant
-                cluster.touch(node)
+            seat(cluster, gang, node)
     return gang
 
 

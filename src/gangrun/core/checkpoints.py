@@ -21,8 +21,8 @@ def take_parts(cluster: Cluster, gang: Gang, report: Report) -> Cause | None:
         parts = gang.parts.setdefault(part.serial, {})
         other = next(iter(parts.values()), part)
         if other.step != part.step:
-            if gang.attempt.stop:
-                continue  # A signal finds ranks at different steps. That save is lost, but it is no bug.
+            if gang.attempt.stop or gang.attempt.broke or gang.stop_received or gang.failures:
+                continue  # A signal or an error finds ranks at different steps. That is no bug.
             message = (
                 f"Ranks gave different steps to the same checkpoint() call: rank {other.rank} gave "
                 f"{other.step} and rank {part.rank} gave {part.step}. "
@@ -65,6 +65,19 @@ def tidy(cluster: Cluster, gang: Gang) -> None:
         _prune(cluster, gang, CheckpointId(gang.attempt.number, _EVERY_SERIAL))
 
 
+def borrow(cluster: Cluster, job: Job) -> None:
+    """Keeps the checkpoints that the job inherited from being pruned, whenever their writer runs."""
+    for saved in job.inherited:
+        cluster.borrowers.setdefault(saved.prefix, {})[job.id] = job
+
+
+def give_back(cluster: Cluster, job: Job) -> None:
+    for prefix in {saved.prefix for saved in job.inherited}:
+        del cluster.borrowers[prefix][job.id]
+        if not cluster.borrowers[prefix]:
+            del cluster.borrowers[prefix]
+
+
 def _commit(cluster: Cluster, gang: Gang, parts: dict[int, CheckpointPart]) -> Cause | None:
     job, attempt = gang.job, gang.attempt
     serial, step = parts[0].serial, parts[0].step
@@ -81,6 +94,7 @@ def _commit(cluster: Cluster, gang: Gang, parts: dict[int, CheckpointPart]) -> C
         committed_at=cluster.now,
         files=files,
     )
+    give_back(cluster, job)
     job.checkpoints, job.inherited = _newest([*job.checkpoints, saved], job.spec.keep_checkpoints), []
     attempt.settled_serial, attempt.checkpointed_at = serial, cluster.now
     gang.parts = {later: open_parts for later, open_parts in gang.parts.items() if later > serial}
@@ -135,8 +149,8 @@ def _prune(cluster: Cluster, gang: Gang, through: CheckpointId) -> None:
 
 def _borrowed(cluster: Cluster, job: Job) -> list[CheckpointId]:
     """Those that other jobs have yet to resume from."""
-    borrowers = (cluster.jobs.get(other) for other in cluster.dependents.get(job.id, ()))
-    inherited = (saved for borrower in borrowers if borrower for saved in borrower.inherited)
+    borrowers = cluster.borrowers.get(job.store_prefix, {}).values()
+    inherited = (saved for borrower in borrowers for saved in borrower.inherited)
     return [saved.id for saved in inherited if saved.prefix == job.store_prefix]
 
 

@@ -78,7 +78,9 @@ class Cluster:
         self.gangs: dict[str, Gang] = {}
         """By job: its latest attempt, while that holds nodes or has results to deliver."""
         self.dependents: dict[str, set[str]] = {}
-        """By job: the jobs that wait for it, or resume from it."""
+        """By job: the jobs that wait for it."""
+        self.borrowers: dict[str, dict[str, Job]] = {}
+        """By store prefix: the jobs that have yet to move on from a checkpoint there."""
         self.timers = Timers()
         self.effects = Effects()
         # What the scheduler has yet to hear of. Dicts, because their order is repeatable.

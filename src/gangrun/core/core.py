@@ -76,6 +76,7 @@ class Core:
                 self.scheduler.check_policy(policy)
                 cluster.policy = cluster.effects.policy = policy
                 self.scheduler.policy_changed()
+                nodes.timeouts_changed(cluster)
             case events.Connected(hello):
                 nodes.connected(cluster, self.scheduler, hello)
             case events.Disconnected(node):

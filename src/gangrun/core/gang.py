@@ -3,14 +3,17 @@
 None of this is stored: agents say it all again when they reconnect.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import accumulate
+
+from msgspec.structs import replace
 
 from gangrun.model.files import CheckpointId, CheckpointPart
 from gangrun.model.job import Attempt, Cause, Job
 from gangrun.model.wire import ExitKind, RankExit, Report, RunId, RunPhase
 
-_FAILURES = (ExitKind.ERROR, ExitKind.SIGNAL, ExitKind.OUT_OF_MEMORY, ExitKind.LOST_PEER)
+FAILURES = (ExitKind.ERROR, ExitKind.SIGNAL, ExitKind.OUT_OF_MEMORY, ExitKind.LOST_PEER)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,7 @@ class Gang:
     delivered: set[str] = field(default_factory=set)
     cooperative: set[str] = field(default_factory=set)
     stalled: set[str] = field(default_factory=set)
+    stacked: set[str] = field(default_factory=set)
     exits: dict[int, Exited] = field(default_factory=dict)
     failures: list[Exited] = field(default_factory=list)
     trouble: Cause | None = None
@@ -45,7 +49,7 @@ class Gang:
     missed_stop: bool = False
 
     silent: dict[str, float] = field(default_factory=dict)
-    """Nodes that are not connected, and since when."""
+    """Nodes that are neither connected nor lost yet, and since when, earliest first."""
     contact_at: float | None = None
     """When it was last heard from after being wholly silent."""
     lost_at: dict[str, float] = field(default_factory=dict)
@@ -56,6 +60,9 @@ class Gang:
     kill_deadline: float | None = None
     round: int = 0
     round_began: float = 0.0
+    counts: dict[str, int] = field(default_factory=dict)
+    """By node: its ranks' `should_stop()` calls, as counted in this round."""
+    uncountable: bool = False
     stacks_asked_at: float | None = None
     stall_warned: bool = False
     parts: dict[int, dict[int, CheckpointPart]] = field(default_factory=dict)
@@ -85,11 +92,17 @@ class Gang:
     def everyone(self, group: set[str]) -> bool:
         """Whether every node is in the group, or lost."""
         lost = self.attempt.lost
+        if len(group) + len(lost) < self.size:
+            return False
         return len(group) + sum(name not in group for name in lost) >= self.size
 
     def node_of(self, rank: int) -> str:
-        index = max(index for index, first in enumerate(self.first_ranks) if first <= rank)
-        return self.attempt.grants[index].node
+        return self.attempt.grants[max(0, bisect_right(self.first_ranks, rank) - 1)].node
+
+    def forget_version(self, node: str) -> None:
+        """For an agent with a new identity, whose incarnations count from the start."""
+        if node in self.reports:
+            self.reports[node] = replace(self.reports[node], version=(-1, 0))
 
     def absorb(self, node: str, report: Report, now: float) -> bool:
         """False if a newer report is already in."""
@@ -104,6 +117,7 @@ class Gang:
             (self.delivered, report.phase is RunPhase.DELIVERED),
             (self.cooperative, report.cooperative),
             (self.stalled, report.stall is not None),
+            (self.stacked, report.stacks is not None),
         ):
             if member:
                 group.add(node)
@@ -112,10 +126,13 @@ class Gang:
         for rank_exit in report.exits:
             if rank_exit.rank not in self.exits:
                 exited = self.exits[rank_exit.rank] = Exited(now - rank_exit.age_s, node, rank_exit)
-                if rank_exit.kind in _FAILURES:
+                if rank_exit.kind in FAILURES:
                     self.failures.append(exited)
         if self.failures and self.failure_heard_at is None:
             self.failure_heard_at = now
+        if report.counted and report.counted.round == self.round:
+            self.counts[node] = report.counted.highest or 0
+            self.uncountable |= report.counted.highest is None
         self.trouble = self.trouble or report.trouble
         self.stop_received |= report.stop_received
         self.missed_stop |= report.missed_stop

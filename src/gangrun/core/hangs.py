@@ -19,16 +19,18 @@ def advance(cluster: Cluster, gang: Gang) -> Cause | None:
     if len(gang.stalled) < running or not gang.stalled or gang.silent:
         gang.stacks_asked_at, gang.stall_warned = None, False
         return None
+    asked_at = gang.stacks_asked_at
+    awaiting = asked_at is not None and cluster.now < asked_at + STACKS_S
+    if gang.stall_warned or (awaiting and len(gang.stacked) < len(gang.stalled)):
+        return None
     reports = [gang.reports[name] for name in gang.node_ranks if name in gang.stalled]
     stalls = [report.stall for report in reports if report.stall]
     enforced = gang.job.spec.hang_timeout_s is not None
-    if gang.stall_warned or not (enforced or any(stall.paced for stall in stalls)):
+    if not (enforced or any(stall.paced for stall in stalls)):
         return None
-    if gang.stacks_asked_at is None:
+    if asked_at is None:
         gang.stacks_asked_at = cluster.now
         cluster.send(gang.present, TakeStacks(gang.run))
-        return None
-    if any(report.stacks is None for report in reports) and cluster.now < gang.stacks_asked_at + STACKS_S:
         return None
     gang.stacks_asked_at = None
     stacks = [stack for report in reports for stack in report.stacks or []]

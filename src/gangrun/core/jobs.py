@@ -4,7 +4,7 @@ from copy import deepcopy
 
 from msgspec.structs import replace
 
-from gangrun.core import aftermath, attempts
+from gangrun.core import aftermath, attempts, checkpoints
 from gangrun.core.cluster import Cluster
 from gangrun.core.events import Submit
 from gangrun.core.scheduling.scheduler import Scheduler
@@ -49,10 +49,9 @@ def submit(cluster: Cluster, scheduler: Scheduler, event: Submit) -> None:
 
 def adopt(cluster: Cluster, job: Job) -> None:
     """Indexes a new or stored job."""
-    source = job.spec.resume_from if job.inherited else None
-    for other in (*job.awaiting, source):
-        if other in cluster.jobs:
-            cluster.dependents.setdefault(other, set()).add(job.id)
+    for other in job.awaiting:
+        cluster.dependents.setdefault(other, set()).add(job.id)
+    checkpoints.borrow(cluster, job)
     cluster.timers.set(Timer.BACKOFF, job.id, job.not_before)
 
 

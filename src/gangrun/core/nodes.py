@@ -16,6 +16,9 @@ def connected(cluster: Cluster, scheduler: Scheduler, hello: Hello) -> None:
         record = Node(name=hello.name, agent_id=hello.agent_id, facts=hello.facts)
         node = cluster.nodes[hello.name] = LiveNode(record)
         cluster.save_node(node)
+        for gang in cluster.gangs.values():  # It may have been removed from under them.
+            if node.name in gang.node_ranks:
+                attempts.seat(cluster, gang, node)
     elif node.record.agent_id != hello.agent_id:
         if node.connected:
             raise ConflictError(
@@ -24,6 +27,8 @@ def connected(cluster: Cluster, scheduler: Scheduler, hello: Hello) -> None:
             )
         node.record.agent_id = hello.agent_id
         cluster.save_node(node)
+        for gang in node.gangs.values():
+            gang.forget_version(node.name)
     elif node.connected and hello.incarnation < node.incarnation:
         raise ConflictError(
             f"A newer agent with a copy of this data folder is connected as {hello.name!r}: "
@@ -61,7 +66,17 @@ def disconnected(cluster: Cluster, scheduler: Scheduler, name: str) -> None:
 
 
 def watch_silence(cluster: Cluster, node: LiveNode) -> None:
-    cluster.timers.set(Timer.NODE_SILENCE, node.name, cluster.now + cluster.policy.timeouts.node_lost_s)
+    if node.silent_since is not None:
+        due = node.silent_since + cluster.policy.timeouts.node_lost_s
+        cluster.timers.set(Timer.NODE_SILENCE, node.name, due)
+
+
+def timeouts_changed(cluster: Cluster) -> None:
+    """So that an administrator who shortens a timeout need not wait out the old one."""
+    for node in cluster.nodes.values():
+        watch_silence(cluster, node)
+    for job_id in cluster.gangs:
+        cluster.timers.set(Timer.GANG, job_id, cluster.now)
 
 
 def give_up(cluster: Cluster, node: LiveNode) -> None:

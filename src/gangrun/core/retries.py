@@ -3,6 +3,7 @@
 import re
 
 from gangrun.core.cluster import Cluster
+from gangrun.core.gang import Gang
 from gangrun.core.scheduling.scheduler import Scheduler
 from gangrun.model.job import Attempt, Budget, Cause, CauseKind, Job
 
@@ -38,6 +39,22 @@ def made_progress(cluster: Cluster, job: Job, attempt: Attempt) -> None:
     job.suspects = {}
 
 
+def credit_running_time(cluster: Cluster, gang: Gang) -> None:
+    """At the end of an attempt. Time spent hanging, dying or waiting for a dead node is no progress."""
+    job, attempt = gang.job, gang.attempt
+    if attempt.started_at is None:
+        return
+    until = min([cluster.now, *(failure.at for failure in gang.failures), *gang.lost_at.values()])
+    if attempt.cause and attempt.cause.kind is CauseKind.HANG:
+        until -= job.spec.hang_timeout_s or 0.0
+    if until - attempt.started_at >= PROGRESS_S:
+        last_error = job.budget.last_error
+        made_progress(cluster, job, attempt)
+        # Its checkpoints show that it went over the same steps again, so the same error is the same bug.
+        if job.resume_point and attempt.checkpointed_at is None:
+            job.budget.last_error = last_error
+
+
 def succeeded(cluster: Cluster, job: Job, attempt: Attempt) -> None:
     made_progress(cluster, job, attempt)
     for grant in attempt.grants:
@@ -58,6 +75,7 @@ def charge_interruption(job: Job) -> str | None:
 def charge_failure(scheduler: Scheduler, job: Job, attempt: Attempt, cause: Cause) -> str | None:
     """Returns the reason if the job is to be given up."""
     if cause.kind is CauseKind.NODE:
+        _avoid_if_it_cannot_prepare(scheduler, job, cause)
         return charge_interruption(job)
     if cause.kind is CauseKind.CHECKPOINT:
         return "A retry would do the same"
@@ -79,6 +97,16 @@ def charge_failure(scheduler: Scheduler, job: Job, attempt: Attempt, cause: Caus
     if repeated and not moved:
         return "The same error came again with no progress between, so it is not retried"
     return None
+
+
+def _avoid_if_it_cannot_prepare(scheduler: Scheduler, job: Job, cause: Cause) -> None:
+    """A node that answers, yet fails before every start, would use up the job's interruptions in seconds."""
+    node, recent = cause.node, job.attempts[-2:]
+    again = [past for past in recent if past.started_at is None and past.cause and past.cause.node == node]
+    if node is None or len(again) < 2 or node in job.avoid:
+        return
+    if scheduler.has_room_without(job, [*job.avoid, node]):
+        job.avoid.append(node)
 
 
 def _signature(cause: Cause) -> str | None:

@@ -1,5 +1,7 @@
 """When a gang stops waiting for a node that has gone quiet."""
 
+from collections.abc import Iterator
+
 from gangrun.core.cluster import Cluster
 from gangrun.core.gang import Gang
 from gangrun.model.job import JobState, Phase
@@ -9,37 +11,46 @@ RECONNECT_S = 10.0
 
 
 def fell_silent(gang: Gang, node: str, now: float) -> None:
-    gang.silent.setdefault(node, now)
+    if node not in gang.attempt.lost:
+        gang.silent.setdefault(node, now)
 
 
 def came_back(gang: Gang, node: str, now: float) -> None:
-    if _wholly_silent(gang):
+    if node in gang.silent and _wholly_silent(gang):
         gang.contact_at = now
     gang.silent.pop(node, None)
 
 
-def deadlines(cluster: Cluster, gang: Gang) -> dict[str, float]:
-    """For each silent node that the gang still needs to hear from."""
+def deadlines(cluster: Cluster, gang: Gang) -> Iterator[tuple[str, float]]:
+    """For each silent node that the gang still needs to hear from, earliest first."""
+    if not gang.silent:
+        return
     attempt, timeouts = gang.attempt, cluster.policy.timeouts
-    done = gang.delivered if attempt.phase is Phase.ENDED else gang.exited
-    awaited = {
-        name: since for name, since in gang.silent.items() if name not in done and name not in attempt.lost
-    }
-    if not awaited:
-        return {}
+    patience, not_before = timeouts.node_lost_s, 0.0
     if attempt.phase is Phase.ENDED:
-        patience = timeouts.node_lost_s
+        pass
     elif attempt.started_at is None:
-        patience = min(RECONNECT_S, timeouts.node_lost_s)
+        patience = min(RECONNECT_S, patience)
     elif gang.failures:
         patience = 0.0
     elif _wholly_silent(gang) and not attempt.lost and gang.job.outcome is not JobState.CANCELLED:
-        return dict.fromkeys(awaited, max(gang.silent.values()) + timeouts.gang_lost_s)
-    else:
-        patience = timeouts.node_lost_s
-    not_before = 0.0 if gang.contact_at is None else gang.contact_at + max(patience, RECONNECT_S)
-    return {name: max(since + patience, not_before) for name, since in awaited.items()}
+        not_before = _while_it_may_train(cluster, gang)
+    if gang.contact_at is not None:
+        not_before = max(not_before, gang.contact_at + max(patience, RECONNECT_S))
+    done = gang.delivered if attempt.phase is Phase.ENDED else gang.exited
+    for name, since in gang.silent.items():
+        if name not in done:
+            yield name, max(since + patience, not_before)
+
+
+def _while_it_may_train(cluster: Cluster, gang: Gang) -> float:
+    until = next(reversed(gang.silent.values())) + cluster.policy.timeouts.gang_lost_s
+    stop = gang.attempt.stop
+    # An agent that was told to leave ends its ranks by itself, as a spot machine's does.
+    if stop and any(name in cluster.nodes and cluster.nodes[name].health.leaving for name in gang.silent):
+        return min(until, stop.deadline)
+    return until
 
 
 def _wholly_silent(gang: Gang) -> bool:
-    return len(gang.silent) == gang.size
+    return len(gang.silent) + len(gang.attempt.lost) == gang.size

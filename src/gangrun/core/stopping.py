@@ -21,25 +21,28 @@ def advance(cluster: Cluster, gang: Gang, stop: Stop) -> float | None:
             _signal(cluster, gang, stop)
         return None
     talks_end = stop.requested_at + min(_LONGEST_TALKS_S, gang.job.spec.grace_s / 2)
-    counts = [
-        report.counted.highest
-        for report in gang.reports.values()
-        if report.counted and report.counted.round == gang.round
-    ]
-    complete = len(counts) == gang.size
-    if None in counts or gang.exited or cluster.now >= talks_end:
+    complete = len(gang.counts) == gang.size
+    if gang.uncountable or gang.exited or cluster.now >= talks_end:
         _signal(cluster, gang, stop)
         return None
     if complete and cluster.now - gang.round_began <= ROUND_S:
-        stop.at_call = max(calls or 0 for calls in counts) + _MARGIN_CALLS
+        stop.at_call = max(gang.counts.values()) + _MARGIN_CALLS
         cluster.save(gang.job)
         cluster.send(gang.present, StopAt(gang.run, stop.at_call))
         return None
     if (complete or gang.round == 0) and not gang.silent:
         # Numbered by the clock, so that rounds still rise after the server restarts.
         gang.round, gang.round_began = max(gang.round + 1, int(cluster.now * 1000)), cluster.now
+        gang.counts.clear()
         cluster.send(gang.present, Hold(gang.run, gang.round))
     return talks_end
+
+
+def start_over(cluster: Cluster, gang: Gang, stop: Stop) -> None:
+    """After the server restarts. Its absence must not use up the grace of ranks that knew nothing."""
+    if stop.at_call is None and not stop.signalled and stop.deadline > stop.requested_at:
+        stop.requested_at, stop.deadline = cluster.now, cluster.now + stop.deadline - stop.requested_at
+        cluster.save(gang.job)
 
 
 def repeat(cluster: Cluster, gang: Gang, stop: Stop, node: str) -> None:

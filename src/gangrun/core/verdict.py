@@ -28,10 +28,13 @@ def has_suspect(gang: Gang) -> bool:
 
 def judge(gang: Gang) -> Cause:
     failures = sorted(gang.failures, key=_order)
-    own = [failure for failure in failures if failure.exit.kind is not ExitKind.LOST_PEER]
-    cause = gang.attempt.cause or _first_cause(gang, own, failures)
+    own = [failure for failure in failures if _is_own(gang, failure)]
+    cause = gang.attempt.cause
+    # A node that dies while its peers dial it looks, at first, just like a closed network.
+    if cause is None or (cause.kind is CauseKind.NETWORK and (gang.attempt.lost or gang.trouble)):
+        cause = _first_cause(gang, own, failures)
     others = [failure for failure in failures if failure.exit.rank != cause.rank]
-    independent = [f for f in others if f in own and cause.kind is not CauseKind.NODE][:_MOST_LISTED]
+    independent = [f for f in others if _is_own(gang, f) and cause.kind is not CauseKind.NODE][:_MOST_LISTED]
     echoes = [f for f in others[: 2 * _MOST_LISTED] if f not in independent][:_MOST_LISTED]
     return replace(
         cause,
@@ -48,6 +51,12 @@ def headline(cause: Cause) -> str:
     if cause.node is not None and cause.kind is CauseKind.SETUP:
         return f"{cause.node}: {cause.message}"
     return cause.message
+
+
+def _is_own(gang: Gang, failure: Exited) -> bool:
+    if failure.exit.kind is ExitKind.SIGNAL and gang.reports[failure.node].stop_received:
+        return False
+    return failure.exit.kind is not ExitKind.LOST_PEER
 
 
 def _order(failure: Exited) -> tuple[float, int]:

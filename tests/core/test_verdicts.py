@@ -1,0 +1,66 @@
+import pytest
+from support.bench import Bench
+
+from gangrun.model.job import CauseKind, JobState, Phase
+from gangrun.model.wire import ExitKind, RunPhase
+
+
+@pytest.fixture
+def bench():
+    bench = Bench(3)
+    bench.submit(3, retries=0)
+    bench.start()
+    bench.wait(100)
+    return bench
+
+
+def test_the_failure_that_happened_first_is_blamed_although_it_is_reported_last(bench):
+    bench.exit(0, ExitKind.ERROR, message="later")
+    bench.exit(1, ExitKind.LOST_PEER, age_s=20)
+    bench.wait(5)
+    bench.exit(2, ExitKind.ERROR, message="first", age_s=8)
+    cause = bench.job.cause
+    assert (cause.rank, cause.message, cause.also_failed) == (2, "first", [0])
+    assert [echo.rank for echo in cause.knock_on] == [1]
+
+
+def test_echoes_give_the_culprit_a_moment_to_speak_before_it_is_killed(bench):
+    bench.exit(0, ExitKind.LOST_PEER)
+    bench.wait(2)
+    assert bench.attempt.phase is Phase.RUNNING
+    bench.wait(2)
+    assert bench.attempt.phase is Phase.ENDING
+
+
+def test_a_signal_outranks_an_error_noticed_a_moment_earlier(bench):
+    bench.exit(0, ExitKind.ERROR, age_s=0.5)
+    bench.exit(1, ExitKind.OUT_OF_MEMORY)
+    bench.exit(2, ExitKind.STOPPED)
+    assert (bench.job.cause.kind, bench.job.cause.rank) == (CauseKind.OUT_OF_MEMORY, 1)
+
+
+def test_a_node_lost_after_an_error_does_not_take_the_blame(bench):
+    bench.exit(0, ExitKind.ERROR)
+    bench.exit(1, ExitKind.STOPPED)
+    bench.wait(15)
+    bench.disconnect(bench.attempt.nodes[2])
+    assert (bench.job.cause.kind, bench.job.cause.rank) == (CauseKind.ERROR, 0)
+
+
+def test_a_rank_that_left_early_with_status_zero_is_named(bench):
+    bench.exit(1, ExitKind.OK)
+    bench.exit(0, ExitKind.LOST_PEER)
+    bench.exit(2, ExitKind.LOST_PEER)
+    assert bench.job.cause.rank == 1
+
+
+def test_a_node_that_dies_while_it_is_dialled_is_not_taken_for_a_closed_network():
+    bench = Bench(3)
+    bench.submit(2)
+    attempt = bench.attempt
+    bench.start(blocked={(0, 1)})
+    bench.say(attempt.nodes[0], RunPhase.DELIVERED)
+    bench.disconnect(attempt.nodes[1])
+    bench.wait(11)
+    assert attempt.cause.kind is CauseKind.NODE
+    assert (bench.job.state, bench.attempt.number) == (JobState.QUEUED, 2)
