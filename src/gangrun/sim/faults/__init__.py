@@ -1,0 +1,1 @@
+"""A seeded simulation that drives the production core through faults, while a checker watches."""

@@ -1,0 +1,204 @@
+"""A model of `gangrun.agent.agent` and its control connection: one life of the agent's process."""
+
+from functools import partial
+from itertools import count
+from typing import Protocol
+
+import msgspec
+from msgspec.structs import replace
+
+from gangrun.model import wire
+from gangrun.model.files import CheckpointId
+from gangrun.model.job import Layout
+from gangrun.model.node import Health, NodeFacts
+from gangrun.model.wire import Report, RunId, RunPhase
+from gangrun.sim.faults.checker import Checker
+from gangrun.sim.faults.network import End, Link
+from gangrun.sim.faults.run import Run
+from gangrun.sim.faults.stage import Action, Stage, label
+from gangrun.sim.faults.training import Keeper
+
+_pack = msgspec.msgpack.encode
+_ORDERS: msgspec.msgpack.Decoder[wire.ToAgent] = msgspec.msgpack.Decoder(wire.ToAgent)
+_ALONE_AFTER_S = 3.0
+
+
+class Box(Protocol):
+    """The machine under the agent, and what is on its disk."""
+
+    name: str
+    address: wire.Address
+    facts: NodeFacts
+    agent_id: str
+    incarnation: int
+    keepers: dict[RunId, Keeper]
+    folders: dict[RunId, bool]
+    """Whether each is unwanted."""
+
+    def dial_server(self, end: End) -> Link | None: ...
+    def reaches(self, run: RunId, peer: wire.Offer) -> bool: ...
+    def launch(self, keeper: Keeper, layout: Layout, restored: CheckpointId | None) -> None: ...
+    def stop_agent(self, down_s: float) -> None: ...
+
+
+class Agent:
+    def __init__(self, stage: Stage, checker: Checker, box: Box) -> None:
+        self._stage, self._checker, self._box = stage, checker, box
+        self.name, self.address = box.name, box.address
+        self.runs: dict[RunId, Run] = {}
+        self.link: Link | None = None
+        self._health = Health()
+        self._versions = count(1)
+        self._forgotten: set[RunId] = set()
+        self._due: dict[RunId | None, None] = {}
+        """Runs to report on; None stands for the node's health."""
+        self._said: list[bytes] = []
+        self._welcomed = self._dead = False
+        self._pause_s = 0.1
+        for run_id, keeper in box.keepers.items():
+            self.runs[run_id] = Run(stage, checker, self, keeper)
+            self.runs[run_id].adopt()
+        self._connect()
+
+    @property
+    def online(self) -> bool:
+        return self._welcomed and self.link is not None and not self.link.broken
+
+    def reaches(self, run: RunId, peer: wire.Offer) -> bool:
+        return self._box.reaches(run, peer)
+
+    def launch(self, keeper: Keeper, layout: Layout, restored: CheckpointId | None) -> None:
+        self._box.launch(keeper, layout, restored)
+
+    def run_changed(self, run: Run) -> None:
+        if run.id in self.runs:
+            self._tell(run.id)
+
+    def die(self, *, quietly: bool) -> None:
+        self._dead = True
+        for run in self.runs.values():
+            run.detached = True
+        if self.link:
+            self.link.hang_up(self.link.agent, quietly=quietly)
+
+    def set_problem(self, problem: str | None) -> None:
+        self._health = replace(self._health, problem=problem)
+        self._tell(None)
+
+    def leave(self) -> None:
+        if not self._health.leaving:
+            self._health = replace(self._health, leaving=True)
+            self._tell(None)
+            self._later(0.1, partial(self._go_on_leaving, self._stage.now, self._stage.now))
+
+    def _later(self, seconds: float, action: Action) -> None:
+        self._stage.after(seconds, lambda: self._dead or action())
+
+    def _go_on_leaving(self, asked_at: float, online_at: float) -> None:
+        now = self._stage.now
+        alive = [run for run in self.runs.values() if run.phase < RunPhase.EXITED]
+        online_at = now if self._welcomed else online_at
+        alone = now - online_at > _ALONE_AFTER_S
+        if not self.runs or (alone and not alive):
+            self._box.stop_agent(self._stage.span(1, 100))
+            return
+        for run in alive if alone else ():
+            run.obey(wire.Signal(run.id))
+            if run.phase is RunPhase.PREPARING or now - asked_at >= run.keeper.order.spec.grace_s:
+                run.obey(wire.Kill(run.id))
+        self._later(2.0, partial(self._go_on_leaving, asked_at, online_at))
+
+    def _connect(self) -> None:
+        box = self._box
+        link = self.link = box.dial_server(End(self._receive, self._closed))
+        if link is None:
+            self._closed(None)
+            return
+        self._due.clear()
+        hello = wire.Hello(
+            protocol=wire.PROTOCOL,
+            name=self.name,
+            agent_id=box.agent_id,
+            incarnation=box.incarnation,
+            facts=box.facts,
+            health=self._health,
+            reports=[self._report(run_id) for run_id in self.runs],
+            folders=list(box.folders),
+        )
+        link.send(link.server, _pack(hello), repeatable=False)
+
+    def _closed(self, _: Link | None) -> None:
+        self.link, self._welcomed = None, False
+        self._later(self._pause_s * self._stage.dice.uniform(0.5, 1), self._connect)
+        self._pause_s = min(2 * self._pause_s, 2.0)
+
+    def _receive(self, _: Link, data: bytes) -> None:
+        order = _ORDERS.decode(data)
+        folders = self._box.folders
+        match order:
+            case wire.Welcome():
+                self._stage.tell(self.name, "is connected")
+                self._welcomed, self._pause_s = True, 0.1
+                self._speak()
+            case wire.Heartbeat() | wire.Refused() | wire.Prefetch():
+                pass
+            case wire.PruneStore():
+                self._later(self._stage.span(0.01, 30), partial(self._stage.store.prune, order.prune))
+            case wire.DropFolder():
+                if order.run in folders:
+                    folders[order.run] = True
+                    self._drop_if_done(order.run)
+            case wire.Forget():
+                if order.run in self.runs and self.runs[order.run].phase is RunPhase.DELIVERED:
+                    self.runs.pop(order.run).detached = True
+                    del self._box.keepers[order.run]
+                    self._forgotten.add(order.run)
+                    self._drop_if_done(replace(order.run, attempt=0))
+            case _ if order.run in self.runs:
+                if not isinstance(order, wire.Settled):
+                    self._stage.tell(self.name, f"hears {type(order).__name__} for {label(order.run)}")
+                self.runs[order.run].obey(order)
+            case wire.Prepare() if order.run not in self._forgotten:
+                self._begin(order)
+            case wire.Kill():
+                self._tell(order.run)
+
+    def _begin(self, order: wire.Prepare) -> None:
+        self._stage.tell(self.name, f"prepares {label(order.run)}")
+        gpus = set(order.grant.gpus)
+        in_the_way = [
+            run
+            for run in self.runs.values()
+            if run.id.job == order.run.job or gpus.intersection(run.keeper.order.grant.gpus)
+        ]
+        self._box.folders[replace(order.run, attempt=0)] = False
+        keeper = self._box.keepers[order.run] = Keeper(order)
+        run = self.runs[order.run] = Run(self._stage, self._checker, self, keeper)
+        run.prepare(in_the_way)
+
+    def _drop_if_done(self, folder: RunId) -> None:
+        if self._box.folders[folder] and not any(run.job == folder.job for run in self.runs):
+            del self._box.folders[folder]
+
+    def _report(self, run_id: RunId) -> Report:
+        version, run = (self._box.incarnation, next(self._versions)), self.runs.get(run_id)
+        return run.report(version) if run else Report(run=run_id, version=version, phase=RunPhase.DELIVERED)
+
+    def _tell(self, topic: RunId | None) -> None:
+        if self._welcomed and not self._due:
+            self._later(0.001, self._speak)
+        self._due[topic] = None
+
+    def _speak(self) -> None:
+        link, stage = self.link, self._stage
+        if link is None or not self._welcomed:
+            return
+        due, self._due = self._due, {}
+        for topic in due:
+            data = _pack(self._report(topic) if topic else wire.Changed(self._box.facts, self._health))
+            link.send(link.server, data)
+            if topic:
+                self._said.append(data)
+        if self._said and stage.strikes("stale report", 0.02):
+            stage.tell(self.name, "FAULT: an old report arrives again")
+            link.send(link.server, stage.dice.choice(self._said[-20:]))

@@ -1,0 +1,61 @@
+"""A control connection. As on TCP, messages keep their order, and losing one loses the connection."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from gangrun.model.wire import SILENCE_S
+from gangrun.sim.faults.stage import Stage
+
+
+@dataclass(slots=True)
+class End:
+    receive: Callable[["Link", bytes], None]
+    closed: Callable[["Link"], None]
+    open: bool = True
+    busy_until: float = 0.0
+
+
+class Link:
+    def __init__(self, stage: Stage, name: str, agent: End, server: End) -> None:
+        self._stage = stage
+        self.name, self.agent, self.server = name, agent, server
+        self.broken = False
+
+    def send(self, to: End, data: bytes, *, repeatable: bool = True) -> None:
+        stage = self._stage
+        if self.broken:
+            return
+        if stage.strikes("lost message", 0.004):
+            stage.tell(self.name, "FAULT: a message is lost, and its connection with it")
+            self.sever(quietly=stage.dice.random() < 0.5)
+            return
+        late = stage.strikes("late message", 0.01)
+        delay = stage.span(0.1, SILENCE_S) if late else 0.001 + 0.01 * stage.dice.random()
+        if late:
+            stage.tell(self.name, f"FAULT: a message is {delay:.1f} s late")
+        to.busy_until = max(to.busy_until, stage.now + delay)
+        for _ in range(2 if repeatable and stage.strikes("repeated message", 0.02) else 1):
+            stage.at(to.busy_until, partial(self._arrive, to, data))
+
+    def sever(self, *, quietly: bool) -> None:
+        """What is on its way still arrives. A quiet break is noticed only when heartbeats fail."""
+        if self.broken:
+            return
+        self.broken, stage = True, self._stage
+        for end in (self.agent, self.server):
+            delay = stage.dice.uniform(SILENCE_S - 2, SILENCE_S + 1) if quietly else stage.span(0.001, 0.1)
+            stage.at(max(end.busy_until, stage.now + delay), partial(self._notice, end))
+
+    def hang_up(self, end: End, *, quietly: bool = False) -> None:
+        end.open = False
+        self.sever(quietly=quietly)
+
+    def _arrive(self, at: End, data: bytes) -> None:
+        if at.open:
+            at.receive(self, data)
+
+    def _notice(self, end: End) -> None:
+        if end.open:
+            end.open = False
+            end.closed(self)

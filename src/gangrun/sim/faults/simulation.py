@@ -1,0 +1,77 @@
+"""One seed's run: a storm of faults, then calm until everything has ended."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from gangrun.core.core import Core
+from gangrun.model.node import Gpu, NodeFacts
+from gangrun.sim.faults import mishaps
+from gangrun.sim.faults.checker import Checker
+from gangrun.sim.faults.machine import Machine, Site
+from gangrun.sim.faults.people import People, make_policy
+from gangrun.sim.faults.server import Server
+from gangrun.sim.faults.stage import Stage
+
+_CALM_S = 40_000.0
+"""Ample for every job to run by itself, one after another."""
+_MOST_STEPS = 300_000
+
+
+def simulate(seed: int, narrate: Callable[[str], object] | None = None) -> Checker:
+    """Raises ViolationError if an invariant breaks, and whatever the core raises."""
+    stage = Stage(seed, narrate)
+    dice, checker = stage.dice, Checker(stage)
+    site = Site(stage, checker, Server(stage, checker, make_policy(stage)))
+    people = People(site)
+    site.server.start()
+    size = dice.randint(2, 6)
+    durable = size - dice.randint(0, size // 2)
+    for number in range(1, size + 1):
+        gpus = [Gpu(str(index)) for index in range(dice.choice((2, 2, 4)))]
+        facts = NodeFacts(millicpus=4000, mem_bytes=1 << 34, gpus=gpus, labels={"rack": str(number % 2)})
+        Machine(site, number, facts, durable=number <= durable).start_agent()
+
+    storm_s = stage.span(20, 600)
+    for _ in range(dice.randint(2, 7)):
+        stage.at(0.8 * storm_s * dice.random() ** 2, people.submit)
+    for action, most in ((people.steer, 5), (people.administer, 4), (partial(mishaps.strike, site), 12)):
+        at = 0.0
+        for _ in range(dice.randint(0, most)):
+            # Often hard on the heels of the last, to strike during the recovery.
+            at = at + stage.span(0.01, 20) if dice.random() < 0.4 else dice.uniform(0, storm_s)
+            stage.at(min(at, storm_s), action)
+    stage.at(storm_s, partial(_calm, site, people))
+
+    for _ in range(_MOST_STEPS):
+        if not stage.step() or stage.now > storm_s + _CALM_S:
+            break
+    core = site.server.core
+    assert core is not None
+    checker.finished(
+        _leftovers(site, core), lambda job: core.explain(core.cluster.jobs[job], stage.now).reason
+    )
+    return checker
+
+
+def _calm(site: Site, people: People) -> None:
+    stage = site.stage
+    if stage.stormy:
+        stage.stormy = False
+        stage.tell("", "No new faults from here on.")
+    people.clear_the_way()
+    if site.server.core is None or site.server.core.cluster.jobs:
+        stage.after(200, partial(_calm, site, people))
+
+
+def _leftovers(site: Site, core: Core) -> Iterator[str]:
+    for machine in site.machines.values():
+        node = core.cluster.nodes.get(machine.name)
+        if not machine.gone:
+            for run in (*machine.keepers, *machine.folders):
+                yield f"{machine.name} still holds {run}"
+            if node is None or not node.connected:
+                yield f"{machine.name} has not joined again"
+        if node and (node.grants or node.gangs or (node.stale and node.connected)):
+            yield f"the server still has something booked on {machine.name}"
+    for job_id in core.cluster.gangs:
+        yield f"the server still has a gang for job {job_id}"

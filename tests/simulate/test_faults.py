@@ -1,0 +1,168 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+from msgspec.structs import replace
+
+from gangrun.core import aftermath, attempts, checkpoints, jobs, nodes, silence, starting, verdict
+from gangrun.core.cluster import LiveNode
+from gangrun.core.gang import Gang
+from gangrun.model.job import CauseKind, Phase
+from gangrun.model.wire import ExitKind, Kill, RunPhase, Settled
+from gangrun.sim.faults import checker
+from gangrun.sim.faults.__main__ import main
+from gangrun.sim.faults.simulation import simulate
+
+
+def run_seeds(first, count):
+    result = CliRunner().invoke(main, ["--first", str(first), "--seeds", str(count)])
+    assert result.exit_code == 0, result.output
+
+
+def test_the_invariants_hold_through_faults():
+    run_seeds(0, 50)
+
+
+@pytest.mark.slow
+def test_the_invariants_hold_through_many_more_faults():
+    run_seeds(50, 350)
+
+
+def test_a_seed_tells_the_same_story_whatever_the_hash_seed():
+    code = "from gangrun.sim.faults.simulation import simulate\nfor seed in range(12): simulate(seed, print)"
+    stories = [
+        subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "PYTHONHASHSEED": value})
+        for value in ("1", "2")
+    ]
+    assert stories[0] == stories[1]
+    assert b"FAULT" in stories[0]
+
+
+def hand_out_taken_gpus(patch):
+    patch.setattr(LiveNode, "free_gpus", property(lambda node: [gpu.id for gpu in node.record.facts.gpus]))
+
+
+def leave_stale_ranks_alone(patch):
+    take_report = nodes._take_report
+
+    def ignoring(cluster, node, report):
+        gang = node.gangs.get(report.run.job)
+        current = gang and gang.run == report.run and node.name not in gang.attempt.lost
+        return take_report(cluster, node, report) if current or report.phase >= RunPhase.EXITED else False
+
+    patch.setattr(nodes, "_take_report", ignoring)
+
+
+def start_when_one_node_is_ready(patch):
+    def hasty(cluster, gang):
+        if gang.prepared:
+            offer = gang.reports[min(gang.prepared)].offer
+            layout = starting.addressing.lay_out_alone("", offer)
+            seats = [replace(layout.seats[0], node=name) for name in gang.node_ranks]
+            starting._start(cluster, gang, replace(layout, seats=seats))
+
+    patch.setattr(starting, "advance", hasty)
+
+
+def leave_the_peers_of_a_dead_rank_waiting(patch):
+    patch.setattr(verdict, "has_suspect", lambda gang: False)
+    patch.setattr(attempts, "ECHO_WAIT_S", 1e6)
+
+
+def commit_for_an_attempt_that_has_ended(patch):
+    take_report, everyone = nodes._take_report, Gang.everyone
+
+    def trusting(cluster, node, report):
+        job = cluster.jobs.get(report.run.job)
+        if job and report.parts and job.attempts[report.run.attempt - 1].phase is Phase.ENDED:
+            checkpoints.take_parts(cluster, Gang(job, job.attempts[report.run.attempt - 1]), report)
+        return take_report(cluster, node, report)
+
+    def impatient(gang, group):
+        return gang.attempt.phase is Phase.ENDING or everyone(gang, group)
+
+    patch.setattr(Gang, "everyone", impatient)
+    patch.setattr(nodes, "Kill", lambda run: Kill(run, 3, 60))
+    patch.setattr(nodes, "_take_report", trusting)
+
+
+def acknowledge_without_storing(patch):
+    submit = jobs.submit
+
+    def forgetful(cluster, scheduler, event):
+        submit(cluster, scheduler, event)
+        cluster.effects.jobs.clear()
+
+    patch.setattr(jobs, "submit", forgetful)
+
+
+def prune_the_newest_checkpoint(patch):
+    patch.setattr(checkpoints, "Prune", lambda *fields, real=checkpoints.Prune: real(*fields[:3], []))
+
+
+def blame_the_last_to_fail(patch):
+    patch.setattr(verdict, "_is_own", lambda gang, failure: True)
+    patch.setitem(verdict._KINDS, ExitKind.LOST_PEER, CauseKind.ERROR)
+    patch.setattr(verdict, "_order", lambda failure: -failure.at)
+
+
+def ignore_a_failed_dependency(patch):
+    conclude = aftermath.conclude
+
+    def lenient(cluster, job):
+        for other in cluster.dependents.pop(job.id, ()):
+            cluster.jobs[other].awaiting = []
+            cluster.save(cluster.jobs[other])
+        conclude(cluster, job)
+
+    patch.setattr(aftermath, "conclude", lenient)
+
+
+def wait_for_ever_for_a_dead_node(patch):
+    deadlines = silence.deadlines
+    patch.setattr(
+        silence,
+        "deadlines",
+        lambda cluster, gang: deadlines(cluster, gang) if gang.attempt.phase is Phase.RUNNING else iter(()),
+    )
+
+
+def never_let_agents_forget(patch):
+    patch.setattr(attempts, "Forget", lambda run: Settled(run, 0))
+
+
+@pytest.mark.parametrize(
+    ("plant", "invariant"),
+    [
+        (hand_out_taken_gpus, checker.BOOKED_TWICE),
+        (start_when_one_node_is_ready, checker.PARTIAL_GANG),
+        (leave_the_peers_of_a_dead_rank_waiting, checker.PARTIAL_GANG),
+        (acknowledge_without_storing, checker.JOB_LOST),
+        (prune_the_newest_checkpoint, checker.CHECKPOINT_LOST),
+        (blame_the_last_to_fail, checker.TRUE_VERDICT),
+        pytest.param(leave_stale_ranks_alone, checker.BOOKED_TWICE, marks=pytest.mark.slow),
+        pytest.param(commit_for_an_attempt_that_has_ended, checker.ONE_COMMITTER, marks=pytest.mark.slow),
+        pytest.param(ignore_a_failed_dependency, checker.IN_TURN, marks=pytest.mark.slow),
+        pytest.param(wait_for_ever_for_a_dead_node, checker.ALL_ENDS, marks=pytest.mark.slow),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant, invariant):
+    plant(monkeypatch)
+    for seed in range(200):
+        try:
+            simulate(seed)
+        except checker.ViolationError as error:
+            if error.invariant == invariant:
+                print(f"Seed {seed} {error}")
+                return
+    pytest.fail("No seed caught it.")
+
+
+def test_a_failure_prints_the_seed_that_replays_it(monkeypatch):
+    never_let_agents_forget(monkeypatch)
+    result = CliRunner().invoke(main, ["--first", "7", "--seeds", "1"])
+    assert result.exit_code == 1
+    assert f'Seed 7 broke "{checker.ALL_ENDS}"' in result.output
+    assert "python -m gangrun.sim.faults --seed 7" in result.output
