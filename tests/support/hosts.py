@@ -148,5 +148,9 @@ class HostsCluster(Cluster):
     def enter(self, host):
         return self.lan.host(host).enter
 
+    def add_node(self, name, *options, env=None, **keywords):
+        # Each rank believes that it has the machine to itself.
+        return super().add_node(name, *options, env={"OMP_NUM_THREADS": "1", **(env or {})}, **keywords)
+
     def network_options(self):
         return []

@@ -162,6 +162,19 @@ def test_a_node_with_a_full_disk_is_quarantined_and_its_job_loses_no_line(small_
 
 
 @pytest.mark.hosts
+def test_a_job_that_dies_of_a_full_disk_still_says_so(small_disk, cluster):
+    small_disk(cluster.root / "n1")
+    cluster.add_nodes(1)
+
+    job = cluster.submit(
+        "--retries", 0, "sh", "-c", "cat /dev/zero > $GANG_RUN_DIR/big; seq 5000; cp $0 copy", "/bin/sh"
+    )
+
+    assert "No space left" in cluster.wait_for_end(job, "failed")["cause"]["message"]
+    assert "5000" in cluster.texts(job)
+
+
+@pytest.mark.hosts
 def test_a_full_checkpoint_store_draws_a_warning_and_spoils_no_checkpoint(small_disk, cluster):
     ballast = small_disk(cluster.root / "store")
     cluster.add_nodes(2)

@@ -13,7 +13,7 @@ _LOST_PEER = re.compile(
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
     r"|Watchdog caught collective operation timeout"
     r"|Dist(?:Network|Store)Error|Failed to recv, got 0 bytes|Rendezvous(?:Connection|Closed)Error"
-    r"|Connection(?:Reset|Aborted|Refused)Error|BrokenPipeError"
+    r"|Connection(?:Reset|Aborted)Error|BrokenPipeError"
 )
 _OWN_DESPITE_APPEARANCE = re.compile(r"EADDRINUSE|ddress already in use")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)

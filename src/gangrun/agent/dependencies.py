@@ -47,8 +47,10 @@ def find(folder: Path, command: list[str]) -> Declared | None:
     shareable = not _has_local_sources(table)
     if project and (lock := _text(folder / "uv.lock")):
         fingerprint = _fingerprint(lock, text, version) if shareable else None
-        # Like `uv run`, it keeps to the lock unless pyproject.toml has moved on.
-        return Declared("uv.lock", fingerprint, ["sync", "--no-install-project"], is_package=is_package)
+        # Frozen, or nodes that prepare at different moments could resolve differently.
+        return Declared(
+            "uv.lock", fingerprint, ["sync", "--frozen", "--no-install-project"], is_package=is_package
+        )
     requirements = _with_includes(folder / "requirements.txt", set())
     dynamic = "dependencies" in project.get("dynamic", ())
     if project.get("dependencies") or dynamic:

@@ -62,7 +62,9 @@ class JobFolder:
 
     def collect(self, connection: Connection, order: Prepare) -> list[str]:
         """Sends what the job has made. Returns the names of files that could not be sent."""
-        unpacked = msgspec.json.decode(self._unpacked.read_bytes(), type=Stamps) if self.work.exists() else {}
+        unpacked = (
+            msgspec.json.decode(self._unpacked.read_bytes(), type=Stamps) if self._unpacked.exists() else {}
+        )
         sources: dict[str, Path] = {}
         skipped: list[str] = []
         workdir = _describe(self.work, unpacked, sources, skipped)

@@ -50,6 +50,8 @@ class Status(msgspec.Struct):
     launched: bool = False
     signalled: bool = False
     done: bool = False
+    unspooled: bytes = b""
+    """Frames that a full disk had no room for."""
     endings: dict[str, Ending] = {}
     probed: Probed = msgspec.field(default_factory=Probed)
     pids: dict[int, tuple[int, int]] = {}

@@ -75,12 +75,15 @@ class Run:
         """Finds out how a run that an earlier agent left stands. Follow with `see_through`."""
         await self._keeper.attach()
         await self._keeper.until(lambda: self._keeper.heard)
-        if self._keeper.status.launched:
+        node = self.order.grant.node
+        if not self._keeper.status.launched:
+            self._fail(CauseKind.NODE, f"the agent of {node} restarted while it was preparing")
+            return
+        try:
             self._watch_ranks(Board(str(self.folder)))
-        else:
-            self._fail(
-                CauseKind.NODE, f"the agent of {self.order.grant.node} restarted while it was preparing"
-            )
+        except (OSError, ValueError):  # what a power failure leaves
+            self.phase, self._board = RunPhase.PREPARING, None
+            self._fail(CauseKind.NODE, f"node {node} came back with the job's files damaged")
 
     def detach(self) -> None:
         """The agent is going. The keeper stays."""
@@ -198,6 +201,7 @@ class Run:
                 f"the job's keeper on {self.order.grant.node} was killed, or the node rebooted",
             )
         await self._keeper.finish()
+        self._log.overflow += self._keeper.status.unspooled
         self._points.finish()
         self._readiness.release_ports()
         await self._flush_checkpoints()
@@ -257,7 +261,7 @@ class Run:
         site, job = self._site, self.job
         try:
             skipped = await site.patiently(lambda: in_thread(job.collect, site.connection, self.order))
-        except (GangError, OSError) as error:
+        except (GangError, OSError, msgspec.DecodeError) as error:
             self._log.say(
                 f"Warning: the results were not delivered, and stay on this node in {job.path}. {error}"
             )

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -31,6 +30,8 @@ class Shipment:
         self.run, self._path, self._wake = run, path, wake
         self.offset: int | None = None
         self.closing = False
+        self.overflow = b""
+        """What a full disk had no room for. It follows the file, once that has stopped growing."""
         self.refused_since: float | None = None
         self.arrived: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 
@@ -39,9 +40,12 @@ class Shipment:
 
     def say(self, text: str) -> None:
         """Adds a line of the agent's own to the job's log."""
-        lines = f"{text}\n".encode(errors="replace")
-        with suppress(OSError), self._path.open("ab", buffering=0) as file:
-            spool.append(file.fileno(), spool.frame(time.time(), spool.NO_RANK, spool.NOTE, lines))
+        frame = spool.frame(time.time(), spool.NO_RANK, spool.NOTE, f"{text}\n".encode(errors="replace"))
+        try:
+            with self._path.open("ab", buffering=0) as file:
+                spool.append(file.fileno(), frame)
+        except OSError:
+            self.overflow += frame
         self.poke()
 
     async def close(self) -> bool:
@@ -57,15 +61,19 @@ class Shipment:
             return 0
 
     def unsent(self) -> bytes:
-        if self.offset is None or self.size() <= self.offset:
+        if self.offset is None:
             return b""
-        with self._path.open("rb", buffering=0) as file:
-            data = os.pread(file.fileno(), _CHUNK_BYTES, self.offset)
-            if len(data) == _CHUNK_BYTES and not spool.whole_length(data):
-                data = os.pread(
-                    file.fileno(), spool.HEADER.size + spool.HEADER.unpack_from(data)[0], self.offset
-                )
+        data = self._read(self.offset, _CHUNK_BYTES)
+        if len(data) == _CHUNK_BYTES and not spool.whole_length(data):
+            data = self._read(self.offset, spool.HEADER.size + spool.HEADER.unpack_from(data)[0])
         return data[: spool.whole_length(data)]
+
+    def _read(self, offset: int, most: int) -> bytes:
+        size = self.size()
+        if offset >= size:
+            return self.overflow[offset - size : offset - size + most] if self.closing else b""
+        with self._path.open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), min(most, size - offset), offset)
 
 
 class Shipper:

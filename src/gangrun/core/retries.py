@@ -122,7 +122,8 @@ def _signature(cause: Cause) -> str | None:
 def _suspect(scheduler: Scheduler, job: Job, attempt: Attempt, cause: Cause, *, may_move: bool) -> bool:
     """Notes where the job failed. Returns whether the next attempt will now avoid that node."""
     node = cause.node
-    if node is None:
+    # A private cluster's nodes are all one machine.
+    if node is None or job.spec.base_env is not None:
         return False
     on_node = attempt.grants[attempt.nodes.index(node)].procs
     if len(cause.also_failed) >= on_node:

@@ -4,6 +4,7 @@ Commands and statuses are lines of JSON on a Unix socket; an empty line says tha
 agent may be a newer release than the keeper that it finds, so fields are only ever added.
 """
 
+import base64
 import ctypes
 import json
 import os
@@ -56,7 +57,8 @@ class Keeper:
     def run(self) -> None:
         while True:
             for key, _ in self._selector.select(self._timeout()):
-                key.data(key.fd)
+                if self._selector.get_map().get(key.fd) is key:  # an earlier one may have closed it
+                    key.data(key.fd)
             childless = self._reap()
             self._tend(childless)
             if self._spool.flush() and not self._outbox:
@@ -210,6 +212,7 @@ class Keeper:
             "done": self._done,
             "endings": {name: child.ending for name, child in self._children.items() if child.ending},
             "probed": self._probed,
+            "unspooled": base64.b64encode(self._spool.unwritten()).decode() if self._done else "",
             "pids": {c.rank: (c.pid, c.ranks) for c in self._children.values() if c.ranks and c.pid},
         }
         line = json.dumps(status).encode() + b"\n"

@@ -50,12 +50,17 @@ class Spool:
         with suppress(OSError):
             spool.append(self._descriptor, bytes(self.backlog))
             self.backlog.clear()
-            if self._dropped:
-                marker = f"{self._dropped} lines were dropped here, because the node's disk was full.\n"
-                self._dropped = 0
-                self.add(spool.NO_RANK, spool.NOTE, marker.encode())
+            self.backlog += self._marker()
+            self._dropped = 0
             return True
         return False
+
+    def unwritten(self) -> bytes:
+        return bytes(self.backlog) + self._marker()
+
+    def _marker(self) -> bytes:
+        text = f"{self._dropped} lines were dropped here, because the node's disk was full.\n"
+        return spool.frame(time.time(), spool.NO_RANK, spool.NOTE, text.encode()) if self._dropped else b""
 
 
 class Stream:
