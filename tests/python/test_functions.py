@@ -169,6 +169,7 @@ def test_results_are_those_of_the_attempt_that_succeeded(here):
             time.sleep(0.05)
         with gangrun.checkpoint(me.attempt) as folder:
             (folder / f"part{me.rank}").touch()
+        gangrun.log({"size": me.rank}, step=me.attempt)
         return me.attempt, me.rank
 
     job = train.submit()
@@ -182,6 +183,8 @@ def test_results_are_those_of_the_attempt_that_succeeded(here):
     job.resume()
 
     assert job.results() == [(2, 0), (2, 1)]
+    assert "size" in [summary.name for summary in job.metrics()]
+    assert (job.metric("size")[-1].mean, job.metric("size", rank=1)[-1].value) == (0.5, 1)
     assert gangrun.Client().job(job.id).result() == (2, 0)
     assert sorted(path.name for path in job.pull_checkpoint(step=1).iterdir()) == ["part0", "part1"]
 

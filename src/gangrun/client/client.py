@@ -173,6 +173,9 @@ class Client:
     def set_priority(self, job: str, priority: int) -> list[api.JobSummary]:
         return self._steer(job, "/priority", api.PriorityRequest(priority))
 
+    def renew(self, job: str) -> list[api.JobSummary]:
+        return self._steer(job, "/renew")
+
     def results(self, job: str) -> list[NodeResults]:
         return self._get(_job(job, "/results"), list[NodeResults])
 

@@ -1,6 +1,6 @@
 """What becomes of a job when an attempt has ended."""
 
-from gangrun.core import checkpoints, retries, verdict
+from gangrun.core import checkpoints, leases, retries, verdict
 from gangrun.core.cluster import Cluster
 from gangrun.core.gang import Gang
 from gangrun.core.scheduling.scheduler import Scheduler
@@ -37,6 +37,9 @@ def end_attempt(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
         reason = f"reached its time limit of {format_duration(job.spec.time_s or 0)}"
         message = f"It {reason}; `gang resume {job.id}` carries on from its last checkpoint."
         _fail(job, Cause(kind=CauseKind.TIME_LIMIT, message=message), reason)
+    if job.outcome is None and stop and (spent := leases.spent(job)):
+        message = f"It was stopped: {stop.message}. {spent}."
+        _fail(job, Cause(kind=CauseKind.NODE, message=message), stop.message)
     if job.outcome is None:
         job.state = JobState.QUEUED
 
@@ -94,7 +97,7 @@ def _after_failure(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
     job, attempt = gang.job, gang.attempt
     cause = attempt.cause = verdict.judge(gang)
     attempt.reason = verdict.headline(cause)
-    giving_up = retries.charge_failure(scheduler, job, attempt, cause)
+    giving_up = leases.spent(job) or retries.charge_failure(scheduler, job, attempt, cause)
     if _out_of_time(job, attempt.stop):
         sequel = "It has reached its time limit"
     else:

@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from gangrun.core import attempts, events, jobs, nodes
+from gangrun.core import attempts, events, jobs, leases, nodes
 from gangrun.core.cluster import Cluster
 from gangrun.core.effects import Effects, Stored
 from gangrun.core.scheduling.decisions import BuildAhead, Decision, Launch, StopJob
@@ -72,6 +72,8 @@ class Core:
                 jobs.revive(cluster, self.scheduler, record, time_s)
             case events.SetPriority(job, priority):
                 jobs.set_priority(cluster, cluster.job(job), priority)
+            case events.Renew(job):
+                leases.renew(cluster, cluster.job(job))
             case events.SetPolicy(policy):
                 self.scheduler.check_policy(policy)
                 cluster.policy = cluster.effects.policy = policy
@@ -99,6 +101,9 @@ class Core:
                 attempts.advance(cluster, self.scheduler, cluster.gangs[subject])
             case Timer.BACKOFF:
                 jobs.end_backoff(cluster, cluster.jobs[subject])
+            case Timer.LEASE:
+                if job := leases.lapse(cluster, subject):
+                    jobs.cancel(cluster, self.scheduler, job, now=False)
 
     def _carry_out(self, decision: Decision) -> None:
         cluster = self.cluster

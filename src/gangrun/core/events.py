@@ -52,6 +52,12 @@ class SetPriority(Struct, frozen=True):
     priority: int
 
 
+class Renew(Struct, frozen=True):
+    """The holder of a job's lease is still there."""
+
+    job: str
+
+
 class SetPolicy(Struct, frozen=True):
     policy: Policy
 
@@ -92,6 +98,7 @@ Event = (
     | Resume
     | Revive
     | SetPriority
+    | Renew
     | SetPolicy
     | DrainNode
     | ResumeNode

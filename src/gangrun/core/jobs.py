@@ -4,7 +4,7 @@ from copy import deepcopy
 
 from msgspec.structs import replace
 
-from gangrun.core import aftermath, attempts, checkpoints
+from gangrun.core import aftermath, attempts, checkpoints, leases
 from gangrun.core.cluster import Cluster
 from gangrun.core.events import Submit
 from gangrun.core.scheduling.scheduler import Scheduler
@@ -53,6 +53,7 @@ def adopt(cluster: Cluster, job: Job) -> None:
         cluster.dependents.setdefault(other, set()).add(job.id)
     checkpoints.borrow(cluster, job)
     cluster.timers.set(Timer.BACKOFF, job.id, job.not_before)
+    leases.renew(cluster, job)
 
 
 def cancel(cluster: Cluster, scheduler: Scheduler, job: Job, now: bool) -> None:
@@ -99,6 +100,8 @@ def revive(cluster: Cluster, scheduler: Scheduler, record: Job, time_s: float | 
         raise ConflictError(
             f"Job {record.id} has neither failed nor been cancelled: `gang rerun {record.id}` runs it again."
         )
+    if leases.spent(record):
+        raise ConflictError(f"Job {record.id} starts only once: have what submitted it try again.")
     spec, _ = scheduler.admit(replace(record.spec, time_s=time_s or record.spec.time_s), record.user)
     job = cluster.jobs[record.id] = replace(
         record,

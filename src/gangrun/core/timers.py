@@ -8,6 +8,7 @@ class Timer(IntEnum):
     NODE_SILENCE = auto()
     GANG = auto()
     BACKOFF = auto()
+    LEASE = auto()
 
 
 class Timers:

@@ -52,6 +52,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     stop_signal: StopSignal = "SIGTERM"
     retries: Annotated[int, Meta(ge=0, le=10_000)] = 3
     hang_timeout_s: _Span | None = None
+    lease_s: _Span | None = None
+    """It is cancelled once its submitter has not renewed it for this long."""
+    start_once: bool = False
+    """Its submitter owns restarts: once ranks have started, whatever ends them early fails the job."""
 
     snapshot: Digest | None = None
     """The blob that holds the `Manifest` of the working folder."""

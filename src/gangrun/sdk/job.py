@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Generic, Self, TypeVar, Unpack
+from typing import Generic, Self, TypeVar, Unpack, overload
 
 from gangrun.cli import verdict
 from gangrun.cli.log_lines import print_lines
@@ -12,11 +12,13 @@ from gangrun.cli.text import log_text, printable
 from gangrun.client import pull
 from gangrun.client.client import Client
 from gangrun.client.merge import merge_results
+from gangrun.client.metrics import JobMetrics
 from gangrun.client.prepare import Reporter, prepare_changes
 from gangrun.client.settings import user_name
 from gangrun.model.api import Explanation, JobView, LogLine, Submitted
 from gangrun.model.errors import ConflictError, GangError, InvalidError
 from gangrun.model.job import JobState
+from gangrun.model.metrics import GangPoint, Goodput, MetricSummary, RankPoint
 from gangrun.model.units import parse_duration
 from gangrun.sdk.options import AnyPath, Duration, Options, as_text, read_options
 from gangrun.sdk.returned import fetch_values
@@ -107,6 +109,23 @@ class Job(Generic[R]):
         for lines in self._client.logs(self.id, rank=rank, tail=tail, follow=True):
             print_lines(lines)
         return self
+
+    def metrics(self) -> list[MetricSummary]:
+        """What it has logged."""
+        return JobMetrics(self._client, self.id).summaries()
+
+    @overload
+    def metric(self, name: str) -> list[GangPoint]: ...
+    @overload
+    def metric(self, name: str, *, rank: int) -> list[RankPoint]: ...
+    def metric(self, name: str, *, rank: int | None = None) -> list[GangPoint] | list[RankPoint]:
+        """By step: over all ranks, or that rank's own values."""
+        metrics = JobMetrics(self._client, self.id)
+        return list(metrics.gang(name)) if rank is None else list(metrics.rank(name, rank))
+
+    def goodput(self) -> Goodput:
+        """Where its time went."""
+        return JobMetrics(self._client, self.id).goodput()
 
     def cancel(self, *, now: bool = False) -> None:
         """Returns at once. The ranks get their grace period to save in, unless `now`."""

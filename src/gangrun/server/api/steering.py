@@ -59,6 +59,12 @@ async def set_priority(request: Call, job_id: JobId, data: JSONBody[PriorityRequ
     return await _steer(request, job_id, lambda job: events.SetPriority(_unended(job), data.priority))
 
 
+@post("/jobs/{job_id:str}/renew", status_code=200)
+async def renew(request: Call, job_id: JobId) -> list[JobSummary]:
+    """Starts its lease afresh. It is no error if the job has none, or has ended. Takes an array's id too."""
+    return await _steer(request, job_id, lambda job: None if job.state.final else events.Renew(job.id))
+
+
 async def _steer(
     request: Call, job_id: str, event_for: Callable[[Job], events.Event | None]
 ) -> list[JobSummary]:
@@ -92,4 +98,4 @@ def _unended(job: Job) -> str:
     return job.id
 
 
-ROUTES = [cancel, hold, suspend, resume, set_priority]
+ROUTES = [cancel, hold, suspend, resume, set_priority, renew]

@@ -1,0 +1,73 @@
+"""A gang's output: all of it on the flow's console, and each node's under its own task."""
+
+import sys
+import time
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from metaflow import util
+from metaflow.mflog import TASK_LOG_SOURCE, mflog, update_delay
+
+from gangrun.cli.text import log_text, printable
+from gangrun.flows.request import Request
+from gangrun.model.api import LogLine
+
+_SHORTEST_WAIT_S = 2.0
+
+
+def say(text: str) -> None:
+    """Metaflow keeps plain lines under the control task."""
+    for line in printable(text, lines=True).split("\n"):
+        print(f"[gang] {line}", file=sys.stderr, flush=True)
+
+
+class TaskLogs:
+    """They are stored from here, so that a node's last words are kept even if the node is lost."""
+
+    def __init__(self, request: Request, datastore: Any, folder: Path) -> None:
+        self._request, self._datastore, self._folder = request, datastore, folder
+        self._unsaved: set[tuple[str, str]] = set()
+        self._began = self._saved_at = time.monotonic()
+
+    def add(self, lines: Iterable[LogLine], node_ranks: dict[tuple[int, str | None], int]) -> None:
+        """`node_ranks` is by attempt and node."""
+        for line in lines:
+            if line.stream == "gang":
+                say(f"{line.node}: {line.text}" if line.node and line.node not in line.text else line.text)
+                continue
+            tag = f"[{line.node}]" if line.rank is None else f"[rank {line.rank}]"
+            at = datetime.fromtimestamp(line.time, UTC)
+            data = b"".join(
+                mflog.decorate(TASK_LOG_SOURCE, f"{tag} {log_text(text, colour=False)}\n", now=at)
+                for text in line.text.removesuffix("\n").split("\n")
+            )
+            # Metaflow shows lines in its own format, and takes them as already stored.
+            console = sys.stderr if line.stream == "stderr" else sys.stdout
+            console.buffer.write(data)
+            console.flush()
+            task = self._request.tasks[node_ranks.get((line.attempt, line.node), 0)]
+            with self._spool(task, line.stream).open("ab") as file:
+                file.write(data)
+            self._unsaved.add((task, line.stream))
+        now = time.monotonic()
+        if now - self._saved_at > max(_SHORTEST_WAIT_S, update_delay(min(now - self._began, 3600))):
+            self.save()
+
+    def save(self) -> None:
+        request = self._request
+        for task, stream in sorted(self._unsaved):
+            try:
+                store = self._datastore.get_task_datastore(
+                    request.run, request.step, task, attempt=request.retry, mode="w"
+                )
+                store.save_logs(TASK_LOG_SOURCE, {stream: util.Path(str(self._spool(task, stream)))})
+            except Exception as error:  # No reason to end a training; `gang logs` has them too.
+                say(f"Warning: the log of task {task} could not be stored ({error}).")
+                break
+            self._unsaved.discard((task, stream))
+        self._saved_at = time.monotonic()
+
+    def _spool(self, task: str, stream: str) -> Path:
+        return self._folder / f"{self._request.tasks.index(task)}.{stream}"
