@@ -190,7 +190,8 @@ def test_a_stopped_gang_counts_as_failed_and_resume_runs_it_again(trio, tmp_path
     assert "starts only once" in trio.gang("resume", job, check=False).stderr
     flows.run("flow.py", "--no-pylint", "resume")
     assert flows.latest("Demo")["outcome"] == ["whole", "whole"]
-    assert len(list(trio.project.glob(".metaflow/**/train/tasks/*/cards/*.html"))) == 4
+    resumed = max(trio.project.glob(".metaflow/mf.cards/Demo/runs/*"))
+    assert len(list(resumed.glob("steps/train/tasks/*/cards/*.html"))) == 2
 
 
 @pytest.fixture
