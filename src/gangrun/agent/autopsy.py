@@ -14,6 +14,9 @@ _LOST_PEER = re.compile(
     r"|Watchdog caught collective operation timeout"
     r"|Dist(?:Network|Store)Error|Failed to recv, got 0 bytes|Rendezvous(?:Connection|Closed)Error"
     r"|Connection(?:Reset|Aborted)Error|BrokenPipeError"
+    r"|XGBoostError: .*/collective/|JAX distributed service detected fatal errors|Horovod has been shut down"
+    r"|errors_impl\.(?:Unavailable|Aborted)Error|Collective ops is aborted"
+    r"|lost communication with a remote daemon"
 )
 _OWN_DESPITE_APPEARANCE = re.compile(r"EADDRINUSE|ddress already in use")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)

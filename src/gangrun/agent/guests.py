@@ -32,7 +32,8 @@ async def answer(site: Site, runs: Mapping[RunId, Run], ticket: str) -> None:
                 with await _reach_keeper(runs.get(command.run) if command.run else None) as keeper:
                     outcome = Ended(await _Session(link, keeper).run(command))
             except (GangError, OSError) as error:
-                outcome = Failed(f"Rank {command.rank} of job {command.job} cannot run it: {error}.")
+                text = f"Rank {command.rank} of job {command.job} cannot run it: {error}."
+                outcome = Failed(text, final=isinstance(error, GangError))
             await link.send(msgspec.msgpack.encode(outcome))
             # Closing first could cost a slow caller the end of the output.
             async for _ in link:

@@ -9,7 +9,7 @@ from typing import assert_never
 
 import msgspec
 
-from gangrun.agent import autopsy, progress, uploads
+from gangrun.agent import autopsy, progress, remote_shell, uploads
 from gangrun.agent.job_folder import JobFolder
 from gangrun.agent.keeper_link import KeeperLink
 from gangrun.agent.points import PointShipper
@@ -191,10 +191,12 @@ class Run:
         if self.phase is RunPhase.PREPARING:
             self._keeper.send("end", patience_s=self._kill.patience_s if self._kill else 0)
         watching = asyncio.create_task(self._watch())
+        shell = asyncio.create_task(remote_shell.serve(self._site, self.order.run, self.folder))
         try:
             await self._keeper.until(lambda: self._keeper.status.done)
         finally:
             watching.cancel()
+            shell.cancel()
         if self.phase is RunPhase.RUNNING and not self._keeper.status.done:
             self._fail(
                 CauseKind.NODE,

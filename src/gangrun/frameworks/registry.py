@@ -12,7 +12,12 @@ DEFAULT = "pytorch"
 
 # Where a script gives equal evidence for two, the earlier wins.
 _BUILT_IN = {
+    "horovod": "horovod:Horovod",
+    "mpi": "mpi:Mpi",
     "pytorch": "pytorch:PyTorch",
+    "jax": "jax:Jax",
+    "tensorflow": "tensorflow:TensorFlow",
+    "xgboost": "xgboost:XGBoost",
 }
 
 

@@ -15,7 +15,10 @@ _LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
     *("accelerate", "accelerate.commands.launch", "deepspeed", "deepspeed.launcher.launch"),
     *("conda", "mamba", "micromamba", "poetry", "pdm", "hatch", "pixi"),
+    "gang-mpi",
 }
+_MPIRUNS = {"orterun", "prterun", "prte", "mpiexec.hydra"}
+"""Below an MPI rank's seat. Given the stop signal, they would kill the ranks with no grace."""
 
 
 class Process(NamedTuple):
@@ -107,9 +110,11 @@ class Family:
         If Python is among them, only Python, so that a `tee` or a shell's later steps are left alone.
         """
         line = [self._by_pid[root]] if root in self._by_pid else []
+        seated = any(process.variable("GANG_MPI_DIR") for process in line)
         for process in line:
             if _wraps(process):
-                line += self._children.get(process.pid, ())
+                below = self._children.get(process.pid, ())
+                line += [child for child in below if not (seated and _program(child) in _MPIRUNS)]
         return [process for process in line if _is_python(process) and not _wraps(process)] or line
 
 

@@ -164,6 +164,8 @@ class Keeper:
                 for plan in command["plans"]:
                     self._spawn(plan)
             case "signal" if self._signalled is None:
+                with suppress(OSError), open("stopping", "wb"):
+                    pass  # tells MPI's seats that the deaths to come are no failures
                 self._signalled = [
                     process for _, process in self._trainers() if process.send(command["signal"])
                 ]

@@ -11,7 +11,14 @@ from litestar.params import PathParameter
 from msgspec.structs import replace
 
 from gangrun.model import wire
-from gangrun.model.errors import ConflictError, DeniedError, GangError, InvalidError, UnreachableError
+from gangrun.model.errors import (
+    ConflictError,
+    DeniedError,
+    GangError,
+    InvalidError,
+    StorageError,
+    UnreachableError,
+)
 from gangrun.model.exec import ANSWER_PATH, EXEC_PATH, Command, Failed
 from gangrun.model.job import Phase
 from gangrun.server.api.access import AGENT, FOR_AGENTS, role_of
@@ -32,7 +39,7 @@ async def exec_socket(socket: Socket) -> None:
             node, run = _locate(socket, command)
             agent, finished = await _summon(socket, node)
         except GangError as error:
-            failure = Failed(str(error), final=not isinstance(error, UnreachableError))
+            failure = Failed(str(error), final=not isinstance(error, UnreachableError | StorageError))
             await send(socket, msgspec.msgpack.encode(failure))
         else:
             try:

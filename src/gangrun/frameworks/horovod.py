@@ -1,0 +1,26 @@
+"""Horovod, through its MPI controller."""
+
+import re
+
+from gangrun.frameworks.launch import Submission, program_of, split_program
+from gangrun.frameworks.mpi import Mpi
+from gangrun.model.spec import JobSpec
+
+_PROGRAM = re.compile(r"(?:.*/)?(?:python[\d.]*|(?:ba)?sh|.*\.(?:py|sh))")
+
+
+class Horovod(Mpi):
+    programs = ("horovodrun",)
+    signs = ("horovod",)
+
+    def check(self, submission: Submission) -> JobSpec:
+        command = submission.spec.command
+        if program_of(command) in self.programs:
+            rest = command[split_program(command)[1] :]
+            start = next((index for index, word in enumerate(rest) if _PROGRAM.fullmatch(word)), len(rest))
+            submission.refuse(
+                "horovodrun needs ssh, and gangrun starts the ranks without",
+                rest[start:] or ["PROGRAM"],
+                framework="horovod",
+            )
+        return super().check(submission)

@@ -1,0 +1,26 @@
+"""JAX: `jax.distributed.initialize()` with no arguments."""
+
+from dataclasses import replace
+
+from gangrun.frameworks.launch import Framework, NodeShare, ProcessPlan, endpoint
+from gangrun.frameworks.pytorch import rank_plan
+from gangrun.frameworks.tensorflow import grpc_settings, own_gpus
+
+
+class Jax(Framework):
+    signs = ("jax.distributed", "keras.distribution")
+    imports = ("jax",)
+    patches = {"jax": "gangrun.worker.patches.jax"}  # noqa: RUF012
+
+    def plan(self, share: NodeShare) -> list[ProcessPlan]:
+        coordinator = endpoint(share.layout.seats[0].address, share.layout.master_port)
+        plans = []
+        for local_rank in range(share.procs):
+            plan = rank_plan(share, local_rank)
+            settings = {**plan.settings, **grpc_settings(share), "JAX_COORDINATOR_ADDRESS": coordinator}
+            if share.gpus:
+                settings["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, own_gpus(share, local_rank)))
+            # That service swallows SIGTERM, so a script that never asks it would use up the grace period.
+            defaults = {**plan.defaults, "JAX_ENABLE_PREEMPTION_SERVICE": "false"}
+            plans.append(replace(plan, settings=settings, defaults=defaults))
+        return plans

@@ -1,0 +1,116 @@
+"""MPI: one `mpirun` for the gang, with no sshd. `gangrun.worker.mpi` says how its processes become ranks."""
+
+import json
+import re
+import shlex
+import shutil
+from collections import Counter
+from dataclasses import asdict, replace
+from itertools import accumulate
+from pathlib import Path
+
+import msgspec
+
+from gangrun.frameworks.launch import Framework, NodeShare, ProcessPlan, Submission, program_of
+from gangrun.frameworks.pytorch import rank_plan
+from gangrun.model.spec import JobSpec
+from gangrun.worker.mpi import meeting, options
+
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_ENTRY = "import sys\nfrom gang_mpi.main import main\nsys.exit(main())\n"
+_CALLS_MPIRUN = re.compile(r"^[^#\n]*\bmpi(?:run|exec)\b", re.MULTILINE)
+
+
+class Mpi(Framework):
+    programs: tuple[str, ...] = options.LAUNCHERS
+    signs = ("mpi4py",)
+    patches = {"mpi4py": "gangrun.worker.patches.mpi4py"}  # noqa: RUF012
+
+    def check(self, submission: Submission) -> JobSpec:
+        spec = submission.spec
+        if program_of(spec.command) not in options.LAUNCHERS:
+            return spec
+        parts = options.parse(spec.command[1:])
+
+        def less(names: set[str]) -> list[str]:
+            return [spec.command[0], *options.unparse([part.without(names) for part in parts])]
+
+        if any(part.values(options.PLACES) for part in parts):
+            submission.refuse("gangrun tells mpirun the job's hosts", less(options.PLACES))
+        counts = [part.values(options.COUNTS)[-1:] for part in parts]
+        if not all(count and count[0].isdecimal() for count in counts):
+            return spec
+        total = sum(int(count[0]) for count in counts)
+        each, left_over = divmod(total, spec.min_nodes)
+        if spec.procs is None and not (spec.gpus or spec.elastic or left_over) and 0 < each <= 1024:
+            return msgspec.structs.replace(spec, procs=each)
+        procs = spec.procs or spec.gpus or 1
+        if spec.elastic or procs == "all" or total != procs * spec.min_nodes:
+            submission.refuse(
+                f"mpirun would start {total} processes, whatever the gang's size", less(options.COUNTS)
+            )
+        return spec
+
+    def plan(self, share: NodeShare) -> list[ProcessPlan]:
+        folder = Path(share.run_folder, meeting.FOLDER)
+        # Named so that the keeper looks below it for the training process.
+        entry = [share.python, "-E", "-s", "-S", str(folder / "gang-mpi")]
+        _lay_out(folder, entry, _describe(share))
+        plans = [rank_plan(share, local_rank) for local_rank in range(share.procs)]
+        return [
+            replace(plan, argv=[*entry, "seat"], identity={**plan.identity, "GANG_MPI_DIR": str(folder)})
+            for plan in plans
+        ]
+
+
+def _describe(share: NodeShare) -> meeting.Gang:
+    seats, run = share.layout.seats, share.run
+    first_ranks = [0, *accumulate(len(seat.ports) for seat in seats[:-1])]
+    slots: Counter[str] = Counter()
+    rank_at: dict[str, int] = {}
+    for seat, first_rank in zip(seats, first_ranks, strict=True):
+        slots[seat.address] += len(seat.ports)
+        rank_at.setdefault(seat.address, first_rank)
+    scripted, command = _calls_mpirun(share), share.spec.command
+    if program_of(command) not in options.LAUNCHERS:
+        command = share.argv if scripted else ["mpirun", *command]
+    return meeting.Gang(
+        key=f"{run.job}-{run.uid}-{run.attempt}",
+        address=share.seat.address,
+        interface=share.seat.interface,
+        interfaces=sorted({seat.interface for seat in seats}),
+        slots=dict(slots),
+        first_slot=sum(len(s.ports) for s in seats[: share.node_rank] if s.address == share.seat.address),
+        first_ranks=first_ranks,
+        rank_at=rank_at,
+        command=command,
+        scripted=scripted,
+    )
+
+
+def _calls_mpirun(share: NodeShare) -> bool:
+    """Whether the command is a shell script, or `sh -c` text, that runs `mpirun` itself."""
+    program, *arguments = share.argv
+    in_shell = program_of(share.argv) in _SHELLS
+    for word in arguments if in_shell else [program]:
+        try:
+            with Path(share.workdir, word).open(errors="replace") as file:
+                text = file.read(1 << 20)
+        except (OSError, ValueError):
+            text = word
+        if (in_shell or re.match(r"#!.*sh\b", text)) and _CALLS_MPIRUN.search(text):
+            return True
+    return False
+
+
+def _lay_out(folder: Path, entry: list[str], gang: meeting.Gang) -> None:
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(meeting.__file__).parent, folder / "gang_mpi", ignore=ignore, dirs_exist_ok=True)
+    (folder / "gang-mpi").write_text(_ENTRY)
+    (folder / meeting.GANG_FILE).write_text(json.dumps(asdict(gang)))
+    tools = {f"tools/gang-{role}": [role] for role in ("proxy", "rsh", "mpirun")}
+    tools |= {f"bin/{name}": ["mpirun", name] for name in options.LAUNCHERS}
+    for name, words in tools.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join([*entry, *words])} "$@"\n')
+        (folder / name).chmod(0o700)

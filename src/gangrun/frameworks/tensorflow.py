@@ -1,0 +1,50 @@
+"""TensorFlow: `TF_CONFIG`, for `MultiWorkerMirroredStrategy`."""
+
+import json
+from dataclasses import replace
+
+import msgspec
+
+from gangrun.frameworks.launch import Framework, NodeShare, ProcessPlan, Submission
+from gangrun.frameworks.pytorch import rank_plan
+from gangrun.model.spec import JobSpec
+
+
+class TensorFlow(Framework):
+    signs = ("tensorflow.distribute",)
+    imports = ("tensorflow", "tf_keras")
+    patches = {"tensorflow": "gangrun.worker.patches.tensorflow"}  # noqa: RUF012
+
+    def check(self, submission: Submission) -> JobSpec:
+        """One worker drives all of a node's GPUs."""
+        return msgspec.structs.replace(submission.spec, procs=submission.spec.procs or 1)
+
+    def plan(self, share: NodeShare) -> list[ProcessPlan]:
+        plans = []
+        for local_rank in range(share.procs):
+            plan = rank_plan(share, local_rank)
+            task = {"type": "worker", "index": share.first_rank + local_rank}
+            identity = {
+                **plan.identity,
+                "TF_CONFIG": json.dumps({"cluster": {"worker": share.peers}, "task": task}),
+                # A worker takes the memory of every GPU that it sees.
+                "CUDA_VISIBLE_DEVICES": ",".join(share.gpus[i] for i in own_gpus(share, local_rank)),
+            }
+            plans.append(replace(plan, identity=identity, settings=plan.settings | grpc_settings(share)))
+        return plans
+
+
+def own_gpus(share: NodeShare, local_rank: int) -> range:
+    """A process's part of the node's GPUs, by position. With too few, neighbours share one."""
+    gpus = len(share.gpus)
+    first, end = (rank * gpus // share.procs for rank in (local_rank, local_rank + 1))
+    return range(first, min(gpus, max(end, first + 1)))
+
+
+def grpc_settings(share: NodeShare) -> dict[str, str]:
+    """gRPC would send the gang's own traffic to the site's HTTP proxy."""
+    if not any(share.env.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        return {}
+    exempt = share.env.get("no_grpc_proxy") or share.env.get("no_proxy")
+    addresses = dict.fromkeys(seat.address for seat in share.layout.seats)
+    return {"no_grpc_proxy": ",".join(filter(None, [exempt, *addresses]))}

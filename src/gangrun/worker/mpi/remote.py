@@ -1,0 +1,46 @@
+"""The stand-in for ssh: a command on another of the gang's nodes, by way of this node's agent."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import sys
+import time
+import uuid
+from contextlib import suppress
+
+from .meeting import HERE, SHELL_SOCKET, Gang
+
+_SSH_FAILURE = 255
+
+
+def remote_shell(gang: Gang, arguments: list[str]) -> int:
+    host, *words = arguments
+    if host not in gang.rank_at:
+        sys.exit(f"{host} is none of the job's nodes: leave the choice of hosts to gangrun.")
+    # Open MPI's daemon looks for the stand-in too, though it never calls it.
+    script = 'export GANG_MPI_REMOTE_DIR="$GANG_MPI_DIR" PATH="$PATH:$GANG_MPI_DIR/tools"; ' + " ".join(words)
+    status, problem = run_beside(gang.rank_at[host], script)
+    if problem:
+        print(f"Cannot run MPI's daemon on {host}. {problem}", file=sys.stderr)
+    return status
+
+
+def run_beside(rank: int, script: str) -> tuple[int, str]:
+    """Waits out the absence of the server or an agent, which the command, once started, does not need."""
+    request = json.dumps({"rank": rank, "argv": ["/bin/sh", "-c", script], "name": uuid.uuid4().hex})
+    folder = os.open(HERE, os.O_RDONLY)
+    pause_s = 0.05
+    try:
+        while True:
+            with suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as agent:
+                agent.connect(f"/proc/self/fd/{folder}/{SHELL_SOCKET}")  # the real path may be too long
+                agent.sendall(request.encode() + b"\n")
+                with agent.makefile("rb") as replies:
+                    outcome = json.loads(replies.readline())
+                return outcome.get("status", _SSH_FAILURE), outcome.get("message", "")
+            time.sleep(pause_s)
+            pause_s = min(2 * pause_s, 2.0)
+    finally:
+        os.close(folder)
