@@ -9,7 +9,7 @@ import pytest
 from support.cluster import clean_environment, job_processes
 
 _RESULT = r"shard (\d+): (\d+) rows, accuracy (\S+), norm (\S+)"
-# Steps for ever. While its peers wait in a collective, the last rank raises, and in the next attempt the first.
+# Steps for ever. While its peers wait in a collective, the last rank raises, and next time the first.
 _FAIL_THEN_RUN_ON = """
 import gangrun, itertools, time
 me = gangrun.info()

@@ -35,7 +35,7 @@ def launch(gang: Gang, name: str, arguments: list[str]) -> int:
             part.options = [*part.without({"wd", "wdir"}).options, ["-wdir", "/"]]
     hydra = b"HYDRA" in subprocess.run([real, "--version"], capture_output=True, check=False).stdout
     env = {**(_for_mpich(gang) if hydra else _for_open_mpi(gang, parts)), **os.environ}
-    env["PATH"] += os.pathsep + os.path.join(HERE, "tools")
+    env["PATH"] = path + os.pathsep + os.path.join(HERE, "tools")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execve(real, [name, *options.unparse(parts)], env)
 
