@@ -2,6 +2,7 @@ import pytest
 from scheduling.rig import HOUR, Rig
 
 from gangrun.core import events
+from gangrun.core.scheduling.passes import CANDIDATES
 from gangrun.model.spec import ArraySpec
 
 
@@ -129,9 +130,10 @@ def test_many_jobs_that_cannot_start_do_not_hide_one_that_can():
     rig = Rig(1)
     rig.add_node(queues=["other"])
     rig.submit()
-    for index in range(500):
-        rig.submit(mem_bytes=index + 1)
+    for index in range(CANDIDATES + 10):
         rig.submit(2, mem_bytes=index + 1, queue="other")
+    for index in range(CANDIDATES + 10):
+        rig.submit(mem_bytes=index + 1, priority=1)
     assert rig.nodes(rig.submit(queue="other"))
 
 

@@ -129,3 +129,13 @@ def test_a_new_policy_takes_effect_at_once():
     assert not rig.nodes(waiting)
     rig.set_policy()
     assert rig.nodes(waiting)
+
+
+def test_a_users_later_jobs_leave_the_quota_that_their_reserved_gang_will_need():
+    rig = Rig(3, user_quota={"gpus": 16})
+    rig.add_node(gpus=4)
+    rig.submit(2, user="bo", runs=1000)
+    gang = rig.submit(2, runs=10)
+    rig.submit(gpus=4, runs=5000)
+    rig.wait(1000)
+    assert rig.starts(gang) == [1000]

@@ -168,3 +168,14 @@ def test_the_timeline_shows_who_held_the_nodes(run, tmp_path, monkeypatch):
     drawing = ElementTree.parse(tmp_path / "out.svg").getroot()
     gang = [shape for shape in drawing if shape.get("fill") == "#0b4f8a" and shape.get("width") != "12"]
     assert [int(shape.get("width")) for shape in gang] == pytest.approx([167, 167], abs=1)
+
+
+def test_fair_share_is_replayed_only_if_the_trace_names_its_users(run):
+    trace = "submit_s,duration_s,gpus,user\n0,3600,16,ada\n1,3600,16,ada\n1,3600,8,bo\n"
+    assert figures(run("--json", trace=trace))["single"]["max_h"] == pytest.approx(1, abs=0.01)
+    assert figures(run("--json", "--ignore-users", trace=trace))["single"]["max_h"] == pytest.approx(
+        2, abs=0.01
+    )
+    partly = run("--json", trace=trace.replace("ada", ""))
+    assert figures(partly)["single"]["max_h"] == pytest.approx(2, abs=0.01)
+    assert "fair share is left out" in partly.stderr

@@ -1,5 +1,6 @@
 """`gang simulate`."""
 
+import gc
 import math
 import shutil
 from pathlib import Path
@@ -104,9 +105,17 @@ def simulate(
     if svg and (svg.is_dir() or not svg.parent.is_dir() or svg.suffix.lower() != ".svg"):
         raise click.UsageError(f"--svg needs a file ending in .svg, in a folder that exists, not {svg}.")
     jobs = read_trace(trace)
-    history = replay(jobs, Settings(faults=read_faults(fault_file) if fault_file else [], **settings))
+    faults = read_faults(fault_file) if fault_file else []
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)  # A replay keeps nearly all that it makes, so collecting often finds nothing.
+    try:
+        history = replay(jobs, Settings(faults=faults, **settings))
+    finally:
+        gc.set_threshold(*thresholds)
     if jobs.incomplete:
         output.warn(f"Left out {count(jobs.incomplete, 'job')} of unknown duration or size.")
+    if not (jobs.names_its_users or settings["ignore_users"]) and any(job.user for job in jobs.jobs):
+        output.warn("Over a tenth of the jobs name no user, so fair share is left out.")
     if history.too_large:
         output.warn(f"Left out {count(history.too_large, 'job')} larger than the cluster.")
     result = figures(history, jobs.incomplete)

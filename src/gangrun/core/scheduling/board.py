@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from gangrun.core.cluster import Cluster
 from gangrun.core.scheduling.asks import NOTHING, Amount, Ask, fits, minus, plus
+from gangrun.core.scheduling.evictables import Evictables
 from gangrun.core.scheduling.fair_share import FairShares
 from gangrun.core.scheduling.inventory import Inventory, Machine
 from gangrun.core.scheduling.quotas import Ledger
@@ -16,7 +16,6 @@ from gangrun.core.scheduling.waitlist import Age, Waitlist
 from gangrun.model.job import Job, StopKind, Usage
 from gangrun.model.window import parse_window
 
-_Key = TypeVar("_Key")
 Spot = tuple[Machine, Amount]
 """A machine, and what a job would take of it."""
 Rank = tuple[int, float, Age]
@@ -61,8 +60,7 @@ class Board:
         """Waiting jobs that have first call on the nodes that they just left."""
         self.growable: dict[str, Tenant] = {}
         self.leaving: dict[str, Tenant] = {}
-        self.soft_priorities: Counter[int] = Counter()
-        """Of the preemptible tenants."""
+        self.evictables = Evictables()
         self.array_slots: Counter[str] = Counter()
         self.windowed: dict[str, dict[str, Tenant]] = {}
         """By window: the preemptible tenants that must stop when it closes."""
@@ -79,9 +77,14 @@ class Board:
             for queue in self.inventory.catch_up():
                 self.waitlist.unpark(("nodes", queue))
 
+    def mature(self) -> None:
+        for tenant in self.evictables.mature(self.cluster.now):
+            self._touch(tenant)
+
     def job_changed(self, job: Job) -> None:
         attempt, tenant = job.active, self.tenants.get(job.id)
-        if tenant and (tenant.attempt is not attempt or not _same_terms(tenant.ask, job)):
+        known = tenant is not None and tenant.attempt is attempt
+        if tenant and not (known and _same_terms(tenant.ask, job)):
             self._check_out(tenant)
             tenant = None
         claim = self.claims.get(job.id)
@@ -100,10 +103,15 @@ class Board:
             return
         if tenant is None:
             tenant = Tenant(job, attempt)
+            self.shares.hold(job.user, tenant.weight, self.cluster.now if known else attempt.created_at)
             self._check_in(tenant, borrowing=job.id == self.borrower)
+        standing, dirty = tenant.standing, self.dirty
         if tenant.refresh(self.cluster):
             self._touch(tenant)
+            # Its deadlines alone, moving as it starts up, give nobody room any sooner.
+            self.dirty = dirty or tenant.standing != standing
             _file(self.growable, tenant, tenant.can_grow)
+            self.evictables.file(tenant, self.cluster.now)
             _file(self.leaving, tenant, tenant.leaving)
 
     def policy_changed(self) -> None:
@@ -111,9 +119,11 @@ class Board:
         for claim in self.claims.values():
             if not claim.borrowing:
                 self.ledger.earmark(claim.ask, total(claim.spots))
+        self.shares.forget_turns()
         self.windowed.clear()
         for tenant in self.tenants.values():
             tenant.refresh(self.cluster)
+            self.evictables.file(tenant, self.cluster.now)
             self._touch(tenant)
             self._watch_windows(tenant)
         self.waitlist.unpark_all()
@@ -185,12 +195,9 @@ class Board:
     def _check_in(self, tenant: Tenant, *, borrowing: bool) -> None:
         ask = tenant.ask
         self.tenants[tenant.job.id] = tenant
-        self.shares.hold(ask.user, tenant.weight, tenant.attempt.created_at)
         self.ledger.add(tenant, borrowing=borrowing)
         if ask.array:
             self.array_slots[ask.array[0]] += 1
-        if ask.preemptible:
-            self.soft_priorities[ask.priority] += 1
         self._watch_windows(tenant)
 
     def _check_out(self, tenant: Tenant) -> None:
@@ -201,8 +208,8 @@ class Board:
         self.shares.release(ask.user, tenant.weight)
         self.ledger.remove(tenant)
         self._free_slot(ask)
+        self.evictables.remove(tenant)
         if ask.preemptible:
-            _count_down(self.soft_priorities, ask.priority)
             for text in self.windows_of(ask):
                 self.windowed.get(text, {}).pop(job_id, None)
         self._touch(tenant)
@@ -214,7 +221,9 @@ class Board:
 
     def _free_slot(self, ask: Ask) -> None:
         if ask.array:
-            _count_down(self.array_slots, ask.array[0])
+            self.array_slots[ask.array[0]] -= 1
+            if not self.array_slots[ask.array[0]]:
+                del self.array_slots[ask.array[0]]
             self.waitlist.unpark(("array", ask.array[0]))
 
     def _touch(self, tenant: Tenant) -> None:
@@ -240,9 +249,3 @@ def _file(index: dict[str, Tenant], tenant: Tenant, belongs: bool) -> None:
         index[tenant.job.id] = tenant
     else:
         index.pop(tenant.job.id, None)
-
-
-def _count_down(counter: Counter[_Key], key: _Key) -> None:
-    counter[key] -= 1
-    if not counter[key]:
-        del counter[key]

@@ -1,10 +1,9 @@
 """Whom to stop so that a job fits: nobody unless it then does, and as little work lost as can be found."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 
 from gangrun.core.scheduling.asks import Amount, fits, minus, plus
 from gangrun.core.scheduling.bids import Bid
@@ -13,23 +12,15 @@ from gangrun.core.scheduling.inventory import Machine
 from gangrun.core.scheduling.placement import has_room
 from gangrun.core.scheduling.tenants import Tenant
 
-_CHOICE = 256
+_CHOICE = 128
 """Victims are chosen among this many more nodes than the job needs."""
+_SURVEYED = 512
 _GROUPS = 16
+_OPTION_WORK = 4
+"""Weighing a machine's tenants takes about as long as seeing whether this many have room."""
 
 Cost = tuple[bool, float]
 """Whether a job is stopped outright, not merely shrunk; and the work lost."""
-
-
-@dataclass(slots=True)
-class Plan:
-    spots: list[Spot] = field(default_factory=list)
-    """Empty if the job cannot be made to fit."""
-    victims: list[Tenant] = field(default_factory=list)
-    retry_at: float = math.inf
-    """When a job that is in the way stops being safe from eviction."""
-    prospects: list[str] | None = None
-    """If it failed after a full look: the machines where the job could be made to fit."""
 
 
 @dataclass(slots=True)
@@ -48,56 +39,83 @@ class _Option:
         return fits(self.need, room)
 
 
-def worth_planning(bid: Bid) -> bool:
-    board = bid.board
-    if not bid.lending or not board.soft_priorities:
-        return False
-    return bool(board.ledger.borrowers) or min(board.soft_priorities) <= bid.ask.priority
+@dataclass(slots=True)
+class Plan:
+    spots: list[Spot] = field(default_factory=list)
+    """Empty if the job cannot be made to fit."""
+    victims: list[Tenant] = field(default_factory=list)
 
 
-def plan(bid: Bid, earlier: Plan | None, changed: Iterable[str], *, evict: bool = True) -> Plan:
-    """Room that will be free anyway counts as free, so the plan may have no victims.
+Prospects = dict[str, _Option]
+"""By node: where a job could be made to fit. Kept between passes, so that only changes are looked at."""
 
-    After an `earlier` plan that failed, only its prospects and the `changed` machines are looked at.
-    """
-    ask, machines = bid.ask, bid.pool.machines
-    shelves = bid.pool.with_softest(ask.shape.least_gpus)
-    if evict and sum(map(len, shelves)) < ask.min_nodes:
-        return Plan()
-    result = Plan()
-    names: Iterable[str]
-    if not evict:
-        # After a server restart the nodes that were being cleared answer one by one: count on them all.
-        names = sorted(machines, key=lambda name: not machines[name].ready)
-    elif earlier and earlier.prospects is not None and bid.now < earlier.retry_at:
-        result.retry_at = earlier.retry_at
-        names = chain(earlier.prospects, changed)
-    else:
-        # Machines with room to come are never left out, or somebody might be evicted needlessly.
-        soon = (grant.node for tenant in bid.board.leaving.values() for grant in tenant.attempt.grants)
-        names = chain(soon, *bid.pool.with_free(ask.shape.least_gpus), *shelves)
-    groups: dict[str | None, list[_Option]] = {}
-    prospects: list[str] = []
+
+def survey(bid: Bid, first: Iterable[str] = ()) -> Prospects:
+    """Looks at the `first` nodes, and a bounded number of others."""
+    ask, board = bid.ask, bid.board
+    victims = chain(board.ledger.borrowers, board.evictables.within_reach(bid.job.id, ask.user, ask.priority))
+    # Room that is free, or will be, comes first: to miss any of it would be to evict needlessly.
+    names = chain(
+        first,
+        (grant.node for tenant in board.leaving.values() for grant in tenant.attempt.grants),
+        *bid.pool.with_free(ask.shape.least_gpus),
+        (grant.node for tenant in victims for grant in tenant.attempt.grants),
+    )
+    prospects: Prospects = {}
+    machines, least_gpus = bid.pool.machines, ask.shape.least_gpus
+    most = _SURVEYED if ask.within else ask.min_nodes + _CHOICE
     seen = set(bid.shunned)
-    for name in names:
+    for name in islice(names, 8 * (_SURVEYED + ask.min_nodes)):
         machine = machines.get(name)
-        if machine is None or name in seen or (evict and not machine.ready):
+        if machine is None or machine.softest[0] < least_gpus or name in seen or not machine.ready:
             continue
         seen.add(name)
-        if (option := _option(bid, machine, result, evict)) is None:
-            continue
-        prospects.append(name)
+        if option := _option(bid, machine, evict=True):
+            prospects[name] = option
+            most += name in bid.reserved
+        if len(prospects) >= most or len(seen) >= _SURVEYED + 2 * ask.min_nodes:
+            break
+    return prospects
+
+
+def revisit(bid: Bid, prospects: Prospects, changed: Iterable[str]) -> None:
+    for name in changed:
+        prospects.pop(name, None)
+        machine = bid.pool.machines.get(name)
+        if (
+            machine
+            and machine.ready
+            and name not in bid.shunned
+            and (option := _option(bid, machine, evict=True))
+        ):
+            prospects[name] = option
+
+
+def being_cleared(bid: Bid) -> Prospects:
+    """For a job whose victims are already leaving. After a server restart, not all nodes are back yet."""
+    least_gpus = bid.ask.shape.least_gpus
+    machines = [machine for machine in bid.pool.machines.values() if machine.soon_free[0] >= least_gpus]
+    machines.sort(key=lambda machine: not machine.ready)
+    options = (_option(bid, machine, evict=False) for machine in machines if machine.name not in bid.shunned)
+    return {option.machine.name: option for option in options if option}
+
+
+def plan(bid: Bid, prospects: Prospects) -> Plan:
+    """Room that will be free anyway counts as free, so the plan may have no victims."""
+    ask = bid.ask
+    if len(prospects) < ask.min_nodes:
+        return Plan()
+    groups: dict[str | None, list[_Option]] = {}
+    for option in prospects.values():
+        machine = option.machine
         reservation = bid.barred_by(machine, option.need, option.room)
         # Evicting on another's reserved node would hold that job up for one more grace period.
         if reservation is None or (has_room(bid, machine, option.need) and bid.may_pass(reservation)):
-            group = groups.setdefault(machine.labels.get(ask.within) if ask.within else "", [])
-            group.append(option)
-            if len(group) >= ask.min_nodes + _CHOICE:
-                break
+            groups.setdefault(machine.labels.get(ask.within) if ask.within else "", []).append(option)
+    bid.work += len(prospects) // 4
     enough = [group for value, group in groups.items() if value is not None and len(group) >= ask.min_nodes]
     choices = [_choose(bid, group) for group in enough[:_GROUPS]]
-    result.prospects = prospects if evict else None
-    return min(choices, key=lambda choice: choice[0])[1] if choices else result
+    return min(choices, key=lambda choice: choice[0])[1] if choices else Plan()
 
 
 def robs_a_shrinking_job(bid: Bid, plan: Plan) -> bool:
@@ -109,24 +127,18 @@ def robs_a_shrinking_job(bid: Bid, plan: Plan) -> bool:
     )
 
 
-def _option(bid: Bid, machine: Machine, result: Plan, evict: bool) -> _Option | None:
-    bid.work += 1
-    if machine.softest[0] < bid.ask.shape.least_gpus:
-        return None
+def _option(bid: Bid, machine: Machine, *, evict: bool) -> _Option | None:
+    bid.work += _OPTION_WORK
     need = bid.ask.shape.need(machine.size)
+    if not fits(need, machine.softest):
+        return None
     room = most = machine.room_soon(bid.job.id, bid.priority)
     evictable = []
-    retry_at = math.inf
     for tenant, amount in machine.preemptible if evict else ():
-        if (evictable_at := bid.evictable_at(tenant)) > bid.now:
-            retry_at = min(retry_at, evictable_at)
-        elif tenant.settled:
+        if bid.evictable_at(tenant) <= bid.now and tenant.settled:
             evictable.append((tenant, amount))
             most = plus(most, amount)
-    if fits(need, most):
-        return _Option(machine, need, room, evictable)
-    result.retry_at = min(result.retry_at, retry_at)
-    return None
+    return _Option(machine, need, room, evictable) if fits(need, most) else None
 
 
 def _choose(bid: Bid, options: list[_Option]) -> tuple[Cost, Plan]:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from gangrun.core.scheduling import eviction, placement, quotas
+from gangrun.core.scheduling import placement, quotas
 from gangrun.core.scheduling.asks import Ask
 from gangrun.core.scheduling.bids import Bid, Reservation
 from gangrun.core.scheduling.board import Board, Claim
@@ -142,8 +142,6 @@ def _ways_out(bid: Bid, outcome: Outcome) -> list[str]:
         may_borrow = not over_quota or all(account.quota.borrow for account in board.ledger.accounts(ask))
         if may_borrow and placement.place(lent, passing=True):
             ways.append("With --preemptible it would start now, and give way when the room is needed.")
-        elif may_borrow and eviction.plan(lent, None, ()).spots:
-            ways.append("With --preemptible it would take the place of a later job.")
     if not over_quota and (spots := placement.place(bid, passing=None)):
         limits = [held.backfill_until for machine, _ in spots if (held := bid.reserved.get(machine.name))]
         if (gap_s := min(limits, default=-math.inf) - bid.now) >= 1:

@@ -38,20 +38,25 @@ class FairShares:
         self._users: dict[str, _Meter] = {}
         self._everyone = _Meter(cluster.now)
         self._served_at: dict[str, float] = {}
+        self._turns: dict[str, tuple[float, float]] = {}
+        self._turns_at = cluster.now
         for record in usage:
             self._add_past(record.user, weight(record.gpus, record.millicpus), record.start, record.end)
 
     def hold(self, user: str, amount: float, since: float) -> None:
         self._add_past(user, amount, since, self._cluster.now)
+        self.forget_turns()
         for meter in self._meters(user):
             meter.rate += amount
 
     def release(self, user: str, amount: float) -> None:
+        self.forget_turns()
         for meter in self._meters(user):
             meter.rate = max(0.0, meter.rate - amount)
 
     def served(self, user: str, at: float) -> None:
         """The first of the user's waiting jobs has started."""
+        self._turns.pop(user, None)
         self._served_at[user] = max(at, self._served_at.get(user, at))
 
     def turn(self, user: str) -> tuple[float, float]:
@@ -60,6 +65,16 @@ class FairShares:
         The delay is bounded, and counts from when the user was last served. So a backlog gains nothing by
         its age, and yet nobody is put off for ever.
         """
+        if self._turns_at != self._cluster.now:
+            self.forget_turns()
+        if user not in self._turns:
+            self._turns[user] = self._work_out_turn(user)
+        return self._turns[user]
+
+    def forget_turns(self) -> None:
+        self._turns, self._turns_at = {}, self._cluster.now
+
+    def _work_out_turn(self, user: str) -> tuple[float, float]:
         policy = self._cluster.policy
         if policy.scheduling != "default" or not policy.fair_share.max_delay_s:
             return -math.inf, 0.0

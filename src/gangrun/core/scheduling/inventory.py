@@ -62,7 +62,6 @@ class Machine:
         self.claims: dict[str, tuple[float, Amount]] = {}
         """By job: its priority, and what is being cleared for it."""
         self.shelf: tuple[int, int] | None = None
-        self.soft_shelf: int | None = None
 
     def room_soon(self, job_id: str, priority: float) -> Amount:
         """What will be free for a job, given the claims that it cannot override."""
@@ -110,7 +109,6 @@ class Pool:
         self.sizes: Counter[Size] = Counter()
         self.labels: Counter[str] = Counter()
         self._shelves: dict[tuple[int, int], dict[str, Machine]] = {}
-        self._soft_shelves: dict[int, dict[str, Machine]] = {}
 
     def count_able(self, shape: Shape, enough: int) -> int:
         """How many machines could take the shape when idle, counted no further than needed."""
@@ -125,10 +123,6 @@ class Pool:
     def with_free(self, gpus: int) -> list[dict[str, Machine]]:
         """Ready machines with that many GPUs free, fullest first."""
         return [self._shelves[key] for key in sorted(self._shelves) if key[0] >= gpus]
-
-    def with_softest(self, gpus: int) -> list[dict[str, Machine]]:
-        """Ready machines where that many GPUs are free, or could be made so."""
-        return [self._soft_shelves[key] for key in sorted(self._soft_shelves) if key >= gpus]
 
     def add(self, machine: Machine) -> None:
         if self.queue in queues_of(machine.facts) and matches(machine.labels, self.require):
@@ -149,18 +143,12 @@ class Pool:
     def shelve(self, machine: Machine) -> None:
         if machine.shelf is not None:
             self._shelves.setdefault(machine.shelf, {})[machine.name] = machine
-        if machine.soft_shelf is not None:
-            self._soft_shelves.setdefault(machine.soft_shelf, {})[machine.name] = machine
 
     def unshelve(self, machine: Machine) -> None:
         if machine.shelf is not None:
             del self._shelves[machine.shelf][machine.name]
             if not self._shelves[machine.shelf]:
                 del self._shelves[machine.shelf]
-        if machine.soft_shelf is not None:
-            del self._soft_shelves[machine.soft_shelf][machine.name]
-            if not self._soft_shelves[machine.soft_shelf]:
-                del self._soft_shelves[machine.soft_shelf]
 
 
 class Inventory:
@@ -219,12 +207,12 @@ class Inventory:
         machine.take_stock(self._tenants)
         machine.ready = ready = machine.live.ready
         shelf = (machine.free[0], machine.free[1] // 1000) if ready and any(machine.free[:2]) else None
-        soft_shelf = machine.softest[0] if ready and any(machine.softest[:2]) else None
-        for pool in machine.pools:
-            pool.unshelve(machine)
-        machine.shelf, machine.soft_shelf = shelf, soft_shelf
-        for pool in machine.pools:
-            pool.shelve(machine)
+        if shelf != machine.shelf:
+            for pool in machine.pools:
+                pool.unshelve(machine)
+            machine.shelf = shelf
+            for pool in machine.pools:
+                pool.shelve(machine)
 
     def _remove(self, machine: Machine) -> None:
         self.changed[machine.name] = None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, count
 
 from gangrun.core.scheduling import elastic, eviction, placement, reservations
-from gangrun.core.scheduling.asks import NOTHING, Amount, Ask, fits
+from gangrun.core.scheduling.asks import NOTHING, Amount, Ask, fits, minus
 from gangrun.core.scheduling.bids import Bid, Grounds, Reservation
 from gangrun.core.scheduling.board import Board, Claim, Rank, Spot, total
 from gangrun.core.scheduling.decisions import BuildAhead, Decision, Launch, StopJob
@@ -38,7 +38,7 @@ class Outcome:
     """The first job that waits for each quota. Later ones may not use it up."""
     room_since: dict[str, float] = field(default_factory=dict)
     """By elastic job: since when it could have grown."""
-    failed_plans: dict[Hashable, eviction.Plan] = field(default_factory=dict)
+    prospects: dict[Hashable, eviction.Prospects] = field(default_factory=dict)
     wake_at: float = math.inf
 
 
@@ -53,25 +53,28 @@ class Pass:
         self._tiebreak = count()
         self._blocked: dict[Pool, Job] = {}
         """The first job of each pool that found no room."""
+        self._waiting_users: set[str] = set()
+        self._earmarks: list[tuple[Ask, Amount]] = []
+        """Quota that is kept, for the length of the pass, for the jobs that have reservations."""
         self._no_room: dict[Hashable, int] = {}
         """The fewest nodes that were sought in vain, by what was asked of them."""
         self._spent: Counter[str] = Counter()
         """By queue, in units of `_WORK`."""
         self._refusals: Counter[tuple[str, str]] = Counter()
         self._changed: dict[str, None] = {}
+        self._clearing = {t.attempt.stop.for_job for t in board.leaving.values() if t.attempt.stop}
         self._launched = self._cut_short = False
 
     def run(self) -> Iterator[Decision]:
         board = self.board
         board.catch_up()
-        board.dirty = False
         if board.returning:
             yield from self._bring_back()
         if board.claims:
             yield from self._honour_claims()
         board.dirty = False
         self._changed, board.inventory.changed = board.inventory.changed, {}
-        for stream in list(board.waitlist.streams.values()):  # Parking a line can empty its stream.
+        for stream in board.waitlist.streams.values():
             self._cut_short |= len(stream) > CANDIDATES
             self._push_next(iter(stream[:CANDIDATES]))
         while self._heap:
@@ -84,6 +87,8 @@ class Pass:
             board.ledger.take_in(set(self.outcome.quota_holders))
         if board.growable:
             yield from self._grow()
+        for ask, amount in self._earmarks:
+            board.ledger.earmark(ask, minus(NOTHING, amount))
         board.inventory.drop_unused_pools()
 
     def _push(self, line: Line, age: Age, borrowing: bool, rest: Iterator[Place] | None = None) -> None:
@@ -92,16 +97,8 @@ class Pass:
 
     def _push_next(self, places: Iterator[Place]) -> None:
         """Lines of one user and queue join the heap one at a time, so most are never ranked."""
-        board = self.board
-        taken = 0
-        for _, age, line in places:
-            if (gate := board.gate(line.ask)) is None:
-                self._push(line, age, False, places)
-                return
-            board.waitlist.park(line, gate)
-            taken += 1
-        if taken:
-            board.dirty = True  # Lines beyond those that were parked have yet to be seen.
+        if place := next(places, None):
+            self._push(place[2], place[1], False, places)
 
     def _visit(self, line: Line, rank: Rank, borrowing: bool) -> Iterator[Decision]:
         board, ask, age = self.board, line.ask, rank[2]
@@ -111,8 +108,9 @@ class Pass:
         if self._launched and self._heap and (borrowing, board.rank(ask, age)) > self._heap[0][:2]:
             self._push(line, age, borrowing)  # Its user has just been served.
             return
-        if ask.array and (gate := board.gate(ask)):
+        if gate := board.gate(ask):
             board.waitlist.park(line, gate)
+            board.dirty |= self._cut_short  # Lines that this one hid have yet to be seen.
             return
         bid = Bid(board, job, ask, self.outcome.reserved)
         if borrowing:
@@ -123,13 +121,12 @@ class Pass:
         if plan.spots and len(spots := placement.within_quota(bid, plan.spots)) < ask.min_nodes:
             self._refused_by_quota(bid, line, age, total(plan.spots[: ask.min_nodes]))
         elif plan.spots:
-            if bid.pool not in self._blocked or self._blocked[bid.pool].user != job.user:
+            if job.user not in self._waiting_users:
                 board.shares.served(job.user, self._now)
             yield from self._take(bid, spots, plan)
             if following := line.after(age):
                 self._push(line, following, False)
         else:
-            self.outcome.wake_at = min(self.outcome.wake_at, plan.retry_at)
             yield from self._wait(bid, line, age)
             self._spent[ask.shape.queue] += max(bid.work, _WORK // CANDIDATES)
 
@@ -148,30 +145,37 @@ class Pass:
         return True
 
     def _find(self, bid: Bid) -> eviction.Plan:
-        ask = bid.ask
+        ask, board = bid.ask, self.board
+        # It never evicts a second time while its first victims are still leaving, even after a restart.
+        clearing = bid.job.id in self._clearing
         rights = tuple(bid.may_pass(held) for held in self.outcome.reservations.values())
         key = (ask.shape, ask.within, bid.shunned, rights)
-        if ask.min_nodes >= self._no_room.get(key, math.inf):
-            spots = []
+        if ask.min_nodes >= self._no_room.get(key, math.inf) and not clearing:
+            return eviction.Plan()
+        spots = placement.place(bid, passing=False)
+        if not spots and any(rights):
+            spots = placement.place(bid, passing=True)
+        plan = eviction.Plan(spots)
+        if not spots and clearing:
+            plan = eviction.plan(bid, eviction.being_cleared(bid))
+        elif not spots and bid.lending and (board.evictables or board.claims):
+            plan = eviction.plan(bid, self._prospects(bid))
+            if eviction.robs_a_shrinking_job(bid, plan):
+                plan = eviction.Plan()
+        if not plan.spots:
+            self._no_room[key] = min(ask.min_nodes, self._no_room.get(key, ask.min_nodes))
+        return plan
+
+    def _prospects(self, bid: Bid) -> eviction.Prospects:
+        terms = (bid.job.id, bid.ask, bid.borrowing, bid.shunned)
+        prospects = self.previous.prospects.get(terms)
+        if prospects is None:
+            held = self.previous.reservations.get(bid.job.id)
+            prospects = eviction.survey(bid, held.spots if held else ())
         else:
-            spots = placement.place(bid, passing=False)
-            if not spots and any(rights):
-                spots = placement.place(bid, passing=True)
-        if spots:
-            return eviction.Plan(spots)
-        self._no_room[key] = min(ask.min_nodes, self._no_room.get(key, ask.min_nodes))
-        # It never evicts a second time while its first victims are still leaving, even after a restart.
-        clearing = any(
-            tenant.attempt.stop and tenant.attempt.stop.for_job == bid.job.id
-            for tenant in self.board.leaving.values()
-        )
-        if clearing or eviction.worth_planning(bid):
-            terms = (bid.job.id, ask, bid.borrowing, bid.shunned)
-            earlier = self.previous.failed_plans.get(terms)
-            plan = eviction.plan(bid, earlier, self._changes(), evict=not clearing)
-            self.outcome.failed_plans[terms] = plan
-            return plan if clearing or not eviction.robs_a_shrinking_job(bid, plan) else eviction.Plan()
-        return eviction.Plan()
+            eviction.revisit(bid, prospects, self._changes())
+        self.outcome.prospects[terms] = prospects
+        return prospects
 
     def _take(self, bid: Bid, spots: list[Spot], plan: eviction.Plan) -> Iterator[Decision]:
         job = bid.job
@@ -184,7 +188,6 @@ class Pass:
             yield from self._launch(bid, spots, passed)
             return
         self.board.add_claim(Claim(job, bid.ask, spots, passed, bid.borrowing))
-        self._no_room.clear()
         for victim in plan.victims:
             if victim.settled and (grounds := bid.grounds(victim)):
                 setback_s = self.board.cluster.policy.queue(victim.ask.shape.queue).setback_s
@@ -211,6 +214,7 @@ class Pass:
         job, outcome = bid.job, self.outcome
         if bid.borrowing:
             return
+        self._waiting_users.add(job.user)
         if self._discipline == "fifo":
             self._spent[bid.ask.shape.queue] = _WORK
         if bid.pool not in self._blocked:
@@ -231,6 +235,9 @@ class Pass:
             return
         self.outcome.reservations[job.id] = reservation
         self.outcome.reserved.update(dict.fromkeys(reservation.spots, reservation))
+        if self.board.ledger.accounts(bid.ask):
+            self._earmarks.append((bid.ask, least_demand(bid)))
+            self.board.ledger.earmark(*self._earmarks[-1])
         untold = [
             name for name, spot in reservation.spots.items() if name not in reservation.told and spot[0].ready
         ]

@@ -51,7 +51,7 @@ class Scheduler:
 
     def policy_changed(self) -> None:
         self._board.policy_changed()
-        self._outcome.failed_plans.clear()
+        self._outcome.prospects.clear()
         for reservation in self._outcome.reservations.values():
             self._board.inventory.changed.update(dict.fromkeys(reservation.scores))
 
@@ -76,6 +76,7 @@ class Scheduler:
         board = self._board
         if self._cluster.now >= self._outcome.wake_at:
             board.dirty = True
+        board.mature()
         if board.windows or board.windowed:
             yield from self._mind_windows()
         while board.dirty:
@@ -86,7 +87,12 @@ class Scheduler:
 
     def wake_at(self) -> float | None:
         """When time alone could change a decision."""
-        at = min((self._outcome.wake_at, *(until for _, until in self._board.windows.values())))
+        board = self._board
+        at = min(
+            self._outcome.wake_at, board.evictables.next_change() if board.waitlist.streams else math.inf
+        )
+        for _, until in board.windows.values():
+            at = min(at, until)
         return None if at == math.inf else at
 
     def has_room_without(self, job: Job, nodes: list[str]) -> bool:

@@ -37,7 +37,8 @@ class Tenant:
         """The end of its minimum run time, if it has one."""
         self.turn_ends_at = math.inf
         """From when it gives way to equals that have not run yet."""
-        self.state: tuple[object, ...] = ()
+        self.standing: tuple[bool, ...] = ()
+        self._times: tuple[float, ...] = ()
 
     def refresh(self, cluster: Cluster) -> bool:
         """Catches up with the job's record, and tells whether that matters to any decision."""
@@ -51,16 +52,10 @@ class Tenant:
         queue = cluster.policy.queue(self.ask.shape.queue)
         self.safe_until = self.since + queue.min_run_s if self.ask.evicted_before else -math.inf
         self.turn_ends_at = self.since + self._turn_s(cluster, queue.turn_s)
-        before = self.state
-        self.state = (
-            self.leaving,
-            self.settled,
-            self.ends_at,
-            self.safe_until,
-            self.turn_ends_at,
-            self.can_grow,
-        )
-        return self.state != before
+        before = (self.standing, self._times)
+        self.standing = (self.leaving, self.settled, self.can_grow)
+        self._times = (self.ends_at, self.safe_until, self.turn_ends_at)
+        return (self.standing, self._times) != before
 
     @property
     def since(self) -> float:

@@ -73,6 +73,7 @@ def replay(trace: Trace, settings: Settings) -> History:
 class _Replay:
     def __init__(self, trace: Trace, settings: Settings) -> None:
         self._settings = settings
+        self._by_user = trace.names_its_users and not settings.ignore_users
         capacity = settings.nodes * settings.gpus_per_node
         draw = random.Random(settings.seed)
         # Drawn for every job, so that the same ones are preemptible at any cluster size.
@@ -164,7 +165,7 @@ class _Replay:
             grace_s=_SLACK_S / 2,
         )
         self._jobs.append(Replayed(job, nodes, job.duration_s))
-        user = "unknown" if settings.ignore_users or job.user is None else job.user
+        user = job.user[:100] if self._by_user and job.user else "unknown"
         self._fleet.handle(events.Submit(Submission(spec=spec, user=user), uid="x"))
 
     def _draw_outages(self) -> list[Fault]:

@@ -28,6 +28,11 @@ class Trace:
     incomplete: int = 0
     """Jobs that were left out because their duration or size is unknown."""
 
+    @property
+    def names_its_users(self) -> bool:
+        """Well enough for fair share, which would take all the nameless jobs for one heavy user's."""
+        return sum(job.user is None for job in self.jobs) <= len(self.jobs) / 10
+
 
 @dataclass(frozen=True, slots=True)
 class Fault:
