@@ -10,6 +10,8 @@ from gangrun.server.metrics.files import JobFile
 from gangrun.worker.points import STEP_LIMIT
 
 _BATCH_BYTES = 2 << 20
+_GROWING_BYTES = 32 << 10
+"""Small, since the last block of a series that is being watched is written again at every look."""
 
 
 def settle(file: JobFile, series: int) -> None:
@@ -70,15 +72,19 @@ def _still_valid(points: Points, replays: dict[int, int]) -> Points:
 
 
 def _merge(db: Connection, series: int, points: Points) -> None:
-    """A point goes to the first block that does not end before it, or else to the last."""
+    """A point goes to the first block that does not end before it, or else to the last if that is small."""
+    following = "SELECT id, last FROM blocks WHERE series = ? AND last >= ? ORDER BY last LIMIT 1"
+    final = (
+        'SELECT id, length(steps) + length("values") FROM blocks WHERE series = ? ORDER BY last DESC LIMIT 1'
+    )
+    tail, size = db.execute(final, (series,)).fetchone() or (None, 0)
+    growing = tail if size < _GROWING_BYTES else None
     while len(points["step"]):
-        following = "SELECT id, last FROM blocks WHERE series = ? AND last >= ? ORDER BY last LIMIT 1"
-        final = "SELECT id, ? FROM blocks WHERE series = ? ORDER BY last DESC LIMIT 1"
-        block, last = (
-            db.execute(following, (series, int(points["step"][0]))).fetchone()
-            or db.execute(final, (STEP_LIMIT, series)).fetchone()
-            or (None, STEP_LIMIT)
+        block, last = db.execute(following, (series, int(points["step"][0]))).fetchone() or (
+            growing,
+            STEP_LIMIT,
         )
+        last = STEP_LIMIT if block == growing else last
         end = int(np.searchsorted(points["step"], last, side="right"))
         part, points = blocks.select(points, slice(end)), blocks.select(points, slice(end, None))
         _store(
