@@ -122,6 +122,7 @@ def charts(server, folder, steps):
         "µs",
         RANKS * steps,
     )
+    agent.close()
 
     def chart(kind, field, **params):
         found = server.get(f"/jobs/{run.job}/metrics/{kind}", name="loss", points=1000, **params)["points"]
@@ -143,21 +144,25 @@ def charts(server, folder, steps):
 
 def tails(server, folder, size):
     agent, line = server.agent(), "step 123456  loss 0.123456  " * 4
-    run, offset = agent.run(), 0
+    run = agent.run()
+    offset = agent.ship(run, 0, output(*[line] * 100, rank=RANKS)).offset
     frames = b"".join(output(*[line] * 8, rank=rank % RANKS) for rank in range(8 * RANKS))
     with (folder / "plain.log").open("w") as file:
         while offset < size:
             offset = agent.ship(run, offset, frames).offset
             file.write(f"{line}\n" * 64 * RANKS)
 
+    agent.close()
+
     def tail(**params):
-        assert len(server.printed(run.job, tail=100, **params)) == 100
+        assert len(server.page(run.job, tail=100, **params).lines) == 100
 
     ours = timed(tail, server)
     show(f"{size / 1e9:g} GB of log: the last 100 lines", ours)
     command = ["tail", "-n", "100", folder / "plain.log"]
     show("  tail -n 100 on a plain file", timed(lambda: subprocess.check_output(command)), against=ours)
     show("  the last 100 of one rank", timed(lambda: tail(rank=17), server))
+    show("  the same, of a rank that printed only at the start", timed(lambda: tail(rank=RANKS), server, 1))
     show_memory("after these", server)
     return tail
 

@@ -128,6 +128,7 @@ def test_tensors_are_taken_as_they_are(run):
         loss = torch.ones(1, requires_grad=True) * 2
         values = {"loss": loss, "half": loss.bfloat16(), "many": torch.ones(2)}
         gangrun.log(values, torch.tensor(3), weight=loss)
+        gangrun.log({"loss": loss * 2, "half": loss.bfloat16()}, step=4)
     """)
-    assert found == {"loss": [(3, 2)], "half": [(3, 2)]}
+    assert found == {"loss": [(3, 2), (4, 4)], "half": [(3, 2), (4, 2)]}
     assert ["'many'" in line for line in said] == [True]

@@ -23,7 +23,7 @@ from gangrun.worker.points import LONGEST_NAME, LONGEST_RECORD, STEP_LIMIT
 
 log = logging.getLogger(__name__)
 _CHUNK_BYTES = 256 << 10
-_EVERY_S = 1.0
+_RETRY_S = 1.0
 _REFUSED_S = 60.0
 """How long the end of a job waits for a server that cannot store its last points."""
 _KEPT_BYTES = 16 << 20
@@ -64,6 +64,7 @@ class PointShipper:
     def __init__(self, site: Site, run: RunId, folder: Path) -> None:
         self._site, self._run, self._path = site, run, folder / points.FILE
         self._offset = self._freed = 0
+        self._pause_s = _RETRY_S
         self._closing = False
         self._wake = asyncio.Event()
         self._sampling: asyncio.Task[None] | None = None
@@ -107,7 +108,7 @@ class PointShipper:
                     return str(error)
                 log.debug("The points of job %s were not delivered: %s", self._run.job, error)
             if not (more or done):
-                await wait_for_event(self._wake, _EVERY_S)
+                await wait_for_event(self._wake, _RETRY_S if closing else self._pause_s)
         return None
 
     def _size(self) -> int:
@@ -125,7 +126,8 @@ class PointShipper:
             more = chunk.offset < chunk.end < size
             body = msgspec.msgpack.encode(msgspec.structs.replace(chunk, last=closing and not more))
             upload = Upload(len(body), lambda: [body])
-            self._offset = self._site.connection.call("POST", POINTS_PATH, upload, into=PointsAck).offset
+            ack = self._site.connection.call("POST", POINTS_PATH, upload, into=PointsAck)
+            self._offset, self._pause_s = ack.offset, ack.pause_s
             self._free(descriptor)
         finally:
             os.close(descriptor)

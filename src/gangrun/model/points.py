@@ -44,3 +44,5 @@ class PointsChunk(Struct, frozen=True, kw_only=True):
 class PointsAck(Struct, frozen=True):
     offset: int
     """How much of that file the server has. A chunk that starts anywhere else was ignored."""
+    pause_s: float = 1.0
+    """How long to gather points before the next chunk, unless more are waiting."""

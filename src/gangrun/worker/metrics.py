@@ -53,10 +53,10 @@ class _Recorder:
         self._row[PROGRESS] += 1
         if type(metrics) is dict:
             shape, values = self._shapes.get(tuple(metrics)), tuple(metrics.values())
-            if shape and type(weight) in (int, float) and _all_plain(map(type, values)):
-                if step is None:
-                    step = self._count_step(shape.names)
-                if type(step) is int:
+            if shape and type(weight) in (int, float) and (step is None or type(step) is int):
+                plain = _all_plain(map(type, values))
+                if plain or _all_plain(map(type, values := scalars.at_hand(values))):
+                    step = self._count_step(shape.names) if step is None else step
                     self._write(shape, step, weight, time(), values)
                     return
         self._log_anything(metrics, step, weight)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import numbers
 import os
 import sys
 import threading
@@ -15,16 +16,31 @@ _LOOK_AGAIN_S = 0.005
 _EXIT_PATIENCE_S = 5.0
 _EMPTY = 0x7FF8_6761_6E67_0001
 """A NaN that no arithmetic produces."""
+_shortcuts: dict[type, Callable[[Any], Any]] = {float: float, int: float, bool: float}
+
+
+def at_hand(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The quick way, for types that `take` has met. Whatever is not a float afterwards needs `take`."""
+    try:
+        return tuple([_shortcuts[type(value)](value) for value in values])
+    except Exception:
+        return values
+
+
+def _unless_on_a_device(tensor: Any) -> Any:
+    return tensor.item() if tensor.is_cpu else tensor
 
 
 def take(value: Any) -> Any:
     """A number; or, if getting it could wait, something that `float()` turns into one in another thread."""
     if type(value) in (float, int):
         return value
-    if isinstance(value, float):
+    if isinstance(value, numbers.Real):
+        _shortcuts[type(value)] = float
         return float(value)
     torch: Any = sys.modules.get("torch")
     if hasattr(torch, "Tensor") and isinstance(value, torch.Tensor):
+        _shortcuts[torch.Tensor] = _unless_on_a_device
         if value.numel() != 1 or value.is_complex():
             raise TypeError("a tensor must hold one real number, so take its mean or its norm")
         if hasattr(value, "to_local"):
@@ -90,10 +106,10 @@ class Later:
         self._unstarted = threading.Lock()
         self._pid = os.getpid()
 
-    def add(self, numbers: list[Any], then: Callable[[list[Any]], None]) -> None:
+    def add(self, values: list[Any], then: Callable[[list[Any]], None]) -> None:
         if len(self._waiting) >= _MOST_WAITING:
             raise RuntimeError(f"the device is over {_MOST_WAITING} calls behind")
-        self._waiting.append((numbers, then))
+        self._waiting.append((values, then))
         if self._unstarted.acquire(blocking=False):
             threading.Thread(target=self._work, name="gangrun.log", daemon=True).start()
             atexit.register(self._finish)
@@ -103,9 +119,9 @@ class Later:
         while self._added.wait():
             self._added.clear()
             while self._waiting:
-                numbers, then = self._waiting[0]
+                values, then = self._waiting[0]
                 try:
-                    then([float(number) for number in numbers])
+                    then([float(value) for value in values])
                 except Exception as error:
                     self._warn(f"dropped a call: {error}")
                 self._waiting.popleft()

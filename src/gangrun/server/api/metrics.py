@@ -31,6 +31,8 @@ Step = Annotated[int | None, QueryParameter(ge=-STEP_LIMIT, le=STEP_LIMIT, descr
 Points = Annotated[int | None, QueryParameter(ge=1, le=20_000, description="Thin it to this many at most.")]
 MetricName = Annotated[str, QueryParameter(max_length=1000)]
 
+_CHUNKS_A_SECOND = 100
+"""A chunk costs about the same however little it holds, so a large cluster's agents send less often."""
 # Few, so that they never crowd the scheduler out, and not the readers', who must not hold agents up.
 _WRITERS = ThreadPoolExecutor(2, thread_name_prefix="gang-points")
 
@@ -60,7 +62,7 @@ async def take_points(request: Call) -> PointsAck:
         dropped = f"{taken.first_refused!r} and any other new name is dropped"
         text = f"Warning: a job may have {MOST_NAMES} metrics, so {dropped}."
         services.logs.note(run.job, run.uid, run.attempt, text)
-    return PointsAck(taken.offset)
+    return PointsAck(taken.offset, max(1.0, len(services.writer.core.cluster.nodes) / _CHUNKS_A_SECOND))
 
 
 @get("/jobs/{job_id:str}/metrics")
