@@ -9,11 +9,14 @@ from pathlib import Path
 import gangrun
 from gangrun.model.errors import GangError
 
+_INTEGRATIONS = ("__init__", "lightning", "saving")
+
 
 def lend(data: Path) -> Path:
     """Returns the folder for PYTHONPATH. Named by content, so an upgrade leaves running jobs their copy."""
     package = Path(gangrun.__file__).parent
     sources = [package / "__init__.py", *sorted((package / "worker").rglob("*.py"))]
+    sources += [package / "integrations" / f"{name}.py" for name in _INTEGRATIONS]
     files = {Path("packages/gangrun", source.relative_to(package)): source.read_bytes() for source in sources}
     files[Path("startup/sitecustomize.py")] = (package / "worker/startup.py").read_bytes()
     folder = data / "lent" / hashlib.sha256(b"".join(files.values())).hexdigest()[:12]
@@ -35,4 +38,4 @@ def lend_patches(patches: Mapping[str, str], run_folder: Path) -> dict[str, str]
             raise GangError(f"the framework's module {patch} is missing on this node: reinstall its package")
         (run_folder / "patches").mkdir(exist_ok=True)
         shutil.copyfile(spec.origin, run_folder / "patches" / f"{library}.py")
-    return {"GANG_PATCHES": ",".join(patches)} if patches else {}
+    return {"GANG_PATCHES": ",".join(patches)}

@@ -13,7 +13,7 @@ from gangrun.agent.job_folder import JobFolder, remove
 from gangrun.agent.keeper_link import MARKER, KeeperLink, Plan, Tail
 from gangrun.agent.site import Site
 from gangrun.agent.threads import abandonment_check, in_thread
-from gangrun.frameworks import registry
+from gangrun.frameworks import planning, registry
 from gangrun.frameworks.launch import NodeShare
 from gangrun.keeper.family import STACK_SIGNAL
 from gangrun.model.errors import GangError, InvalidError
@@ -109,7 +109,7 @@ class Workplace:
             gpus=order.grant.gpus,
             env=common,
         )
-        common |= lending.lend_patches(framework.patches, self._folder)
+        common |= lending.lend_patches(planning.patches(framework), self._folder)
         variables.prepend(common, "PYTHONPATH", str(self._site.lent))
         common["GANG_STACK_SIGNAL"] = str(int(STACK_SIGNAL))
         peers = ",".join(share.peers)
@@ -119,11 +119,9 @@ class Workplace:
         else:
             common["GANG_PEERS"] = peers
         plans = []
-        for index, process in enumerate(framework.plan(share)):
-            settings = {name: value for name, value in process.settings.items() if name not in spec.env}
+        for index, (process, env) in enumerate(planning.processes(framework, share)):
             (self._folder / str(process.local_rank)).mkdir(exist_ok=True)
             rank = share.first_rank + process.local_rank
-            env = {"PYTHONUNBUFFERED": "1", **process.defaults, **common, **settings, **process.identity}
             name, cwd = f"rank {rank}" if process.ranks else f"helper {index}", str(self.workdir)
             plans.append(Plan(name=name, argv=process.argv, env=env, cwd=cwd, rank=rank, ranks=process.ranks))
         return plans
@@ -145,15 +143,8 @@ class Workplace:
     def _job_variables(self, order: Prepare) -> dict[str, str]:
         env = self._builder().env
         activate(env, self.python)
-        # NVML numbers GPUs by bus, and CUDA by speed unless it is told otherwise.
-        env |= {"CUDA_VISIBLE_DEVICES": ",".join(order.grant.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-        env |= {
-            "GANG_JOB_ID": order.run.job,
-            "GANG_ATTEMPT": str(order.run.attempt),
-            "GANG_NODE_NAME": order.grant.node,
-            "GANG_OUTPUT_DIR": str(self._job.output),
-            "NODE_RANK": str(order.node_rank),
-        }
+        grant, output = order.grant, str(self._job.output)
+        env |= planning.job_variables(order.run, grant.node, order.node_rank, grant.gpus, output)
         if self._spec.snapshot:
             env["GANG_CODE_DIGEST"] = self._spec.snapshot
         if self._spec.payload:

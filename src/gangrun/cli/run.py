@@ -14,7 +14,7 @@ from gangrun.cli.context import F, client_for, open_client, server_options
 from gangrun.cli.progress import TerminalReporter
 from gangrun.client.client import Client
 from gangrun.client.job_options import JobOptions, parse_options, read_job_file
-from gangrun.client.prepare import prepare, prepare_changes
+from gangrun.client.prepare import prepare, prepare_changes, rehearse
 from gangrun.client.settings import user_name
 from gangrun.model.api import Submitted
 from gangrun.model.errors import InvalidError
@@ -85,9 +85,10 @@ def _job_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @_job_options()
+@click.option("--dry-run", is_flag=True, help="Show each rank's command and variables, and submit nothing.")
 @server_options
 @click.argument("command", nargs=-1, type=_PATH)
-def run(file: str | None, **flags: Any) -> int:
+def run(file: str | None, dry_run: bool, **flags: Any) -> int:
     """Run a command on a gang of nodes, and follow its output.
 
     Options end where the command begins. It exits with the job's status. Ctrl-C cancels the job; closing the
@@ -107,6 +108,11 @@ def run(file: str | None, **flags: Any) -> int:
         output.warn(
             f"-N comes after {spec.command[0]}, so it goes to the script: gang's options go before it."
         )
+    if dry_run:
+        from gangrun.cli.dry_run import show
+
+        show(rehearse(spec, TerminalReporter()))
+        return 0
     client = open_client()
     with TerminalReporter() as reporter:
         spec = prepare(client, spec, os.environ, reporter)

@@ -1,5 +1,6 @@
 """Deciding a job's framework, once, at submission."""
 
+import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -26,7 +27,10 @@ def settle(
         if found:
             note(f"Framework: {found[0]}, as {found[1]}.")
     shell = shell_text(spec.command, folder) if folder else ""
-    return registry.find(spec.framework).check(Submission(spec, shell))
+    checked = registry.find(spec.framework).check(Submission(spec, shell))
+    if checked.command != spec.command:
+        note(f"It runs as `{shlex.join(checked.command)}`: gangrun gives the sizes and addresses.")
+    return checked
 
 
 def detect(command: list[str], used: Mapping[str, str]) -> tuple[str, str] | None:

@@ -45,6 +45,16 @@ def prepare(client: Client, spec: JobSpec, environ: Mapping[str, str], reporter:
     return replace(spec, name=spec.name or script.default_name(spec.command))
 
 
+def rehearse(spec: JobSpec, reporter: Reporter) -> JobSpec:
+    """The part of `prepare` that needs no server."""
+    folder = Path(spec.workdir) if spec.workdir else _working_folder()
+    script.check_first_word(spec.command, folder)
+    spec = framework.settle(spec, folder, reporter.note)
+    if _can_be_checked_here(spec.command, folder):
+        spec = _checked(spec, lambda command: script.check_in_place(command, folder), reporter)
+    return spec
+
+
 def prepare_changes(
     client: Client, job: str, changes: dict[str, Any], environ: Mapping[str, str], reporter: Reporter
 ) -> dict[str, Any]:

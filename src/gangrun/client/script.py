@@ -13,7 +13,7 @@ from gangrun.model.files import Manifest
 if TYPE_CHECKING:
     from gangrun.client.listing import Listing
 
-_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
+_LAUNCHERS = ("torchrun", "accelerate", "accelerate-launch", "deepspeed")
 _LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch")
 
 

@@ -13,6 +13,7 @@ MOST_INTERRUPTIONS = 50
 STRIKES_TO_QUARANTINE = 2
 
 _NEVER_PASSES = {"SyntaxError", "IndentationError", "TabError", "NameError", "UnboundLocalError"}
+_NEVER_PASSES |= {"LaunchError"}
 _NODE_MAY_BE_AT_FAULT = re.compile(
     r"ImportError|ModuleNotFoundError|OSError|PermissionError|FileNotFoundError|CUDA|cuDNN|ECC|SIGILL|SIGBUS"
 )

@@ -1,21 +1,97 @@
-"""PyTorch: the variables that torchrun gives a worker, or those that make torchrun itself span the gang."""
+"""PyTorch and what is built on it.
+
+They differ only in name: which trainer a script ends up calling cannot be read from it, and a wrong guess
+would mean one training for each rank. So every one of them gets the whole family's variables and patches.
+"""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 
-from gangrun.frameworks.launch import Framework, NodeShare, ProcessPlan, program_of
+from gangrun.frameworks import accelerate, deepspeed, launchers
+from gangrun.frameworks.launch import Framework, NodeShare, ProcessPlan, Submission
+from gangrun.model.spec import JobSpec
+
+
+class Plain(Framework):
+    """torchrun's variables, and nothing else."""
+
+    def plan(self, share: NodeShare) -> list[ProcessPlan]:
+        return [rank_plan(share, local_rank) for local_rank in range(share.procs)]
 
 
 class PyTorch(Framework):
-    programs = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
-    signs = ("torch.distributed", "torch.nn.parallel.DistributedDataParallel")
-    imports = ("torch",)
+    programs: tuple[str, ...] = launchers.TORCHRUN.programs
+    signs: tuple[str, ...] = ("torch.distributed", "torch.nn.parallel.DistributedDataParallel")
+    imports: tuple[str, ...] = ("torch",)
+    patches: Mapping[str, str] = {
+        "torch.distributed.launcher.api": "gangrun.worker.patches.torchrun",
+        "deepspeed.launcher.runner": "gangrun.worker.patches.deepspeed_command",
+        "accelerate.state": "gangrun.worker.patches.accelerate_state",
+        "lightning.pytorch": "gangrun.worker.patches.lightning_entry_point",
+        "pytorch_lightning": "gangrun.worker.patches.lightning_entry_point",
+        "lightning.fabric.fabric": "gangrun.worker.patches.fabric",
+        "lightning_fabric.fabric": "gangrun.worker.patches.fabric",
+        "transformers.trainer": "gangrun.integrations.transformers",
+    }
+    once_a_node = False
+
+    def check(self, submission: Submission) -> JobSpec:
+        if command := launchers.read(submission.spec.command):
+            return launchers.fit_to_gang(submission, command)
+        launchers.refuse_hidden(submission)
+        return submission.spec
 
     def plan(self, share: NodeShare) -> list[ProcessPlan]:
-        # With one process a node, a torchrun inside a shell script can span the gang as well.
-        if program_of(share.argv) in self.programs or share.procs == 1:
-            return [_torchrun(share)]
-        return [rank_plan(share, local_rank) for local_rank in range(share.procs)]
+        command, local_ranks = launchers.read(share.argv), range(share.procs)
+        if command is None:
+            # With one process a node, a torchrun inside a shell script can span the gang as well.
+            if self.once_a_node or share.procs == 1:
+                return [_torchrun(share)]
+            return [_worker(share, local_rank) for local_rank in local_ranks]
+        command = command.portable()
+        if command.launcher is launchers.DEEPSPEED:
+            return [
+                replace(_worker(share, local_rank), argv=deepspeed.rank_command(share, command, local_rank))
+                for local_rank in local_ranks
+            ]
+        node = _torchrun(share)
+        if command.launcher is launchers.TORCHRUN:
+            return [replace(node, argv=command.words)]
+        argv = accelerate.spanning(
+            share, command, (node.settings["MASTER_ADDR"], node.settings["MASTER_PORT"])
+        )
+        on_cpu = {"ACCELERATE_USE_CPU": "true"} if command.flag("cpu") else {}
+        return [replace(node, argv=argv, settings=node.settings | on_cpu)]
+
+
+class Torchrun(PyTorch):
+    """For a command that calls torchrun itself, such as a shell script."""
+
+    programs = signs = imports = ()
+    once_a_node = True
+
+
+class Lightning(PyTorch):
+    programs = imports = ()
+    signs = ("lightning", "pytorch_lightning", "lightning_fabric")
+
+
+class Transformers(PyTorch):
+    programs = imports = ()
+    signs = ("transformers.Trainer", "transformers.Seq2SeqTrainer", "trl")
+
+
+class Accelerate(PyTorch):
+    programs = launchers.ACCELERATE.programs
+    signs = ("accelerate",)
+    imports = ()
+
+
+class DeepSpeed(PyTorch):
+    programs = launchers.DEEPSPEED.programs
+    signs = ("deepspeed",)
+    imports = ()
 
 
 def rank_plan(share: NodeShare, local_rank: int) -> ProcessPlan:
@@ -58,8 +134,18 @@ def rank_plan(share: NodeShare, local_rank: int) -> ProcessPlan:
     return ProcessPlan(share.argv, local_rank, identity=identity_text, settings=settings, defaults=defaults)
 
 
+def _worker(share: NodeShare, local_rank: int) -> ProcessPlan:
+    plan = rank_plan(share, local_rank)
+    # Lightning takes these for arguments that the script leaves out.
+    settings = {"PL_TRAINER_NUM_NODES": str(len(share.layout.seats)), "PL_TRAINER_DEVICES": str(share.procs)}
+    settings |= {"GANG_CALLBACKS": "1", **deepspeed.variables(share)}
+    # Without it, Accelerate and Trainer take each rank for the only one.
+    defaults = {"ACCELERATE_USE_CPU": "true"} if len(share.peers) > 1 and not share.gpus else {}
+    return replace(plan, settings=plan.settings | settings, defaults=plan.defaults | defaults)
+
+
 def _torchrun(share: NodeShare) -> ProcessPlan:
-    worker = rank_plan(share, 0)
+    worker = _worker(share, 0)
     settings = {
         **worker.settings,
         "PET_NNODES": str(len(share.layout.seats)),

@@ -14,7 +14,13 @@ DEFAULT = "pytorch"
 _BUILT_IN = {
     "horovod": "horovod:Horovod",
     "mpi": "mpi:Mpi",
+    "lightning": "pytorch:Lightning",
+    "transformers": "pytorch:Transformers",
+    "accelerate": "pytorch:Accelerate",
+    "deepspeed": "pytorch:DeepSpeed",
     "pytorch": "pytorch:PyTorch",
+    "torchrun": "pytorch:Torchrun",
+    "none": "pytorch:Plain",
     "jax": "jax:Jax",
     "tensorflow": "tensorflow:TensorFlow",
     "xgboost": "xgboost:XGBoost",

@@ -15,7 +15,7 @@ _LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
     *("accelerate", "accelerate.commands.launch", "deepspeed", "deepspeed.launcher.launch"),
     *("conda", "mamba", "micromamba", "poetry", "pdm", "hatch", "pixi"),
-    "gang-mpi",
+    *("accelerate-launch", "gang-mpi"),
 }
 _MPIRUNS = {"orterun", "prterun", "prte", "mpiexec.hydra"}
 """Below an MPI rank's seat. Given the stop signal, they would kill the ranks with no grace."""

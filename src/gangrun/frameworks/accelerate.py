@@ -1,0 +1,42 @@
+"""`accelerate launch`, which takes its place in the gang from flags alone."""
+
+import os
+from pathlib import Path
+
+from gangrun.frameworks.launch import NodeShare
+from gangrun.frameworks.launchers import LauncherCommand
+
+_OWN_MODES = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
+
+
+def spanning(share: NodeShare, command: LauncherCommand, master: tuple[str, str]) -> list[str]:
+    """The command for this node. Typed flags beat whatever a config file says of another cluster."""
+    nodes = len(share.layout.seats)
+    # It divides the total by the nodes to get this node's share, and torchrun adds the shares up again.
+    flags = ["--num_machines", str(nodes), "--num_processes", str(nodes * share.procs), "--gpu_ids", "all"]
+    if len(share.peers) > 1:
+        command = command.without("cpu")
+        flags += ["--machine_rank", str(share.node_rank), "--rdzv_backend", "static", "--same_network"]
+        flags += ["--main_process_ip", master[0], "--main_process_port", master[1]]
+        flags += ["--deepspeed_multinode_launcher", "standard"]
+        if not (command.flag("use-fsdp", "use-deepspeed", "use-megatron-lm") or _has_mode(share, command)):
+            # On CPUs too: its own CPU mode starts one process, whatever it is asked for.
+            flags.append("--multi_gpu")
+        if share.procs > 1:
+            flags += ["--tee", "3", "--log_dir", os.path.join(share.run_folder, "torchrun")]
+    return [*command.head, *flags, *command.words[len(command.head) :]]
+
+
+def _has_mode(share: NodeShare, command: LauncherCommand) -> bool:
+    """Whether its config file chooses a mode that `--multi_gpu` would switch off."""
+    import yaml
+
+    env, typed = share.env, command.flag("config-file")
+    cache = env.get("XDG_CACHE_HOME") or os.path.join(env.get("HOME", "~"), ".cache")
+    home = os.path.expanduser(env.get("HF_HOME") or os.path.join(cache, "huggingface"))
+    file = Path(share.workdir, typed.value) if typed else Path(home, "accelerate/default_config.yaml")
+    try:
+        config = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError):
+        return False  # Accelerate says what is wrong, if the file was asked for.
+    return isinstance(config, dict) and config.get("distributed_type") in _OWN_MODES

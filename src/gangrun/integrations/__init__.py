@@ -1,0 +1,1 @@
+"""gangrun inside other libraries."""

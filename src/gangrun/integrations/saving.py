@@ -1,0 +1,113 @@
+"""What Lightning's and Transformers' callbacks share: whose checkpoint is whose, and gathering files."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Callable, Iterator, Mapping
+
+import gangrun
+from gangrun.worker import board
+from gangrun.worker.checkpoints import checkpoint, last_checkpoint
+from gangrun.worker.identity import info, run_folder
+
+_LABEL = "gangrun.json"
+_trainings = 0
+_saves = 0
+
+
+def wanted() -> bool:
+    """Inside a job of the PyTorch family that has not switched the callbacks off."""
+    return run_folder() is not None and os.environ.get("GANG_CALLBACKS") == "1"
+
+
+def counted_by_agent() -> bool:
+    """False where a hidden launcher has started more processes than the job has ranks."""
+    me = info()
+    return len(me.peers) == me.world_size
+
+
+def say(text: str) -> None:
+    if info().rank == 0:
+        print(f"gangrun: {text}", file=sys.stderr)
+
+
+def forward(values: Mapping[str, Any], step: int) -> None:
+    numbers = {name: value for name, value in values.items() if hasattr(value, "__float__")}
+    if numbers:
+        gangrun.log(numbers, step=step)
+
+
+def show_progress() -> None:
+    """So that a long, silent validation is not taken for a hang."""
+    if counted_by_agent() and (shared := board.mine()):
+        shared[1][board.PROGRESS] += 1
+
+
+class Training:
+    """One call of `fit` or `train`. A script may make several, and a checkpoint belongs to one of them."""
+
+    def __init__(self, library: str) -> None:
+        global _trainings
+        _trainings += 1
+        self._label = {"library": library, "training": _trainings}
+        self.resume_from: Path | None = None
+        self._may_save = counted_by_agent()
+        saved = last_checkpoint()
+        if saved is None:
+            return
+        if not (saved.path / _LABEL).exists():
+            self._stand_back("the job's checkpoint is the script's own")
+            return
+        label = json.loads((saved.path / _LABEL).read_text())
+        if label == self._label:
+            self.resume_from = saved.path
+        elif label["training"] > _trainings:
+            self._stand_back(f"the job's checkpoint is of the script's training number {label['training']}")
+
+    def may_save(self) -> bool:
+        shared = board.mine() if self._may_save else None
+        if shared and shared[1][board.CHECKPOINTS] > _saves:
+            self._stand_back("the script calls gangrun.checkpoint() itself")
+        return self._may_save
+
+    @contextmanager
+    def checkpoint(self, step: int) -> Iterator[Path]:
+        global _saves
+        _saves += 1
+        with checkpoint(step) as folder:
+            if info().rank == 0:
+                (folder / _LABEL).write_text(json.dumps(self._label))
+            yield folder
+
+    def _stand_back(self, why: str) -> None:
+        self._may_save = False
+        say(f"this training is not saved automatically, as {why}.")
+
+
+def gather(source: Path, folder: Path, transfer: Callable[[str, str], object]) -> None:
+    """Every rank calls it. Each file that any node has in `source` goes into exactly one rank's `folder`.
+
+    So it does not matter which ranks wrote what, nor whether the nodes share `source`.
+    """
+    import torch.distributed as dist
+
+    me, together = info(), dist.is_available() and dist.is_initialized()
+    if together:
+        dist.barrier()
+    files = [path for path in source.rglob("*") if path.is_file()] if me.local_rank == 0 else []
+    seen: list[Any] = [{str(path.relative_to(source)): path.stat().st_mtime for path in files}]
+    if together:
+        mine, seen = seen[0], [None] * me.world_size
+        dist.all_gather_object(seen, mine)
+    for name in seen[me.rank]:
+        # The newest, since an earlier attempt may have left its own on another node.
+        _, owner = min((-times[name], rank) for rank, times in enumerate(seen) if name in times)
+        if owner == me.rank:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            transfer(str(source / name), str(folder / name))
+    if together:
+        dist.barrier()

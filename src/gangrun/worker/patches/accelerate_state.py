@@ -1,0 +1,43 @@
+"""With no GPU in sight, Accelerate takes each rank for the only one, unless it is told to use CPUs.
+
+ACCELERATE_USE_CPU is not enough: a bare `PartialState()` ignores it, `accelerate launch` resets it, and a
+node may have declared GPUs that torch cannot see.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any
+
+
+def patch(state: Any) -> None:
+    initialise = state.PartialState.__init__
+
+    @functools.wraps(initialise)
+    def initialise_in_gang(self: Any, cpu: bool = False, **kwargs: Any) -> None:
+        if not self._shared_state and os.environ.get("WORLD_SIZE", "1") != "1":
+            _restore_master()
+            cpu = cpu or _only_cpus(state, self)
+        initialise(self, cpu, **kwargs)
+
+    state.PartialState.__init__ = initialise_in_gang
+
+
+def _only_cpus(state: Any, partial_state: Any) -> bool:
+    env = os.environ
+    if env.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        return False  # DeepSpeed joins the ranks itself.
+    if partial_state.default_device.type != "cpu" or getattr(state, "is_torch_xla_available", bool)():
+        return False
+    if env.get("CUDA_VISIBLE_DEVICES"):
+        print("gangrun: the job has GPUs, but torch sees none. Accelerate uses CPUs.", file=sys.stderr)
+    return True
+
+
+def _restore_master() -> None:
+    """An `accelerate launch --num_processes N` in a shell script points every node at itself."""
+    env = os.environ
+    if env.get("GROUP_WORLD_SIZE") != "1" and env.get("MASTER_ADDR") == "127.0.0.1" and "PET_NNODES" in env:
+        env["MASTER_ADDR"], env["MASTER_PORT"] = env["PET_MASTER_ADDR"], env["PET_MASTER_PORT"]

@@ -1,0 +1,59 @@
+"""Wherever torchrun was hidden and whatever flags it got, it joins the whole gang, or says why it cannot."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any
+
+from gangrun.worker.errors import LaunchError
+
+
+def patch(api: Any) -> None:
+    launch_agent = api.launch_agent
+
+    @functools.wraps(launch_agent)
+    def launch_in_gang(config: Any, *args: Any, **kwargs: Any) -> Any:
+        _fit_processes(config.nproc_per_node)
+        _span_nodes(config)
+        return launch_agent(config, *args, **kwargs)
+
+    api.launch_agent = launch_in_gang
+
+
+def _fit_processes(asked: int) -> None:
+    env = os.environ
+    booked = int(env["LOCAL_WORLD_SIZE"])
+    if "PET_NNODES" not in env:
+        raise LaunchError(
+            f"torchrun was started by each of this node's {booked} ranks, which would multiply them: "
+            "add `--framework torchrun` to `gang run`, which then runs the command once on each node."
+        )
+    if asked == booked:
+        return
+    advice = f"give `gang run` the options `--procs {asked} --framework torchrun`"
+    if booked > 1:
+        raise LaunchError(f"torchrun would start {asked} on each node, but the job has {booked}: {advice}.")
+    _say(
+        f"torchrun starts {asked} processes in place of one rank. For logs by rank and checkpoints, {advice}."
+    )
+    env["PL_TRAINER_DEVICES"] = env["LOCAL_SIZE"] = str(asked)
+
+
+def _span_nodes(config: Any) -> None:
+    env = os.environ
+    nodes, node_rank = int(env["GROUP_WORLD_SIZE"]), int(env["GROUP_RANK"])
+    if nodes == 1:
+        return
+    if config.max_nodes != nodes:
+        _say(f"torchrun spans the job's {nodes} nodes, though it was told of {config.max_nodes}.")
+    address = env["PET_MASTER_ADDR"]
+    config.min_nodes = config.max_nodes = nodes
+    config.run_id, config.rdzv_backend = env["PET_RDZV_ID"], "static"
+    config.rdzv_endpoint = f"{f'[{address}]' if ':' in address else address}:{env['PET_MASTER_PORT']}"
+    config.rdzv_configs["rank"] = node_rank
+
+
+def _say(text: str) -> None:
+    print(f"gangrun: {text}", file=sys.stderr)
