@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 __version__ = "0.1.0"
-__all__ = ["Checkpoint", "Info", "checkpoint", "info", "last_checkpoint", "log", "should_stop"]
+__all__ = ["Checkpoint", "Info", "check_sync", "checkpoint", "info", "last_checkpoint", "log", "should_stop"]
 __all__ += ["Client", "GangError", "Job", "JobFailedError", "job"]
 
 # Names load on first use, because the command line and every keeper import this package too.
@@ -14,6 +14,7 @@ _HOMES = {
     "Info": "worker.identity",
     "Job": "sdk.job",
     "JobFailedError": "sdk.job",
+    "check_sync": "worker.sync",
     "checkpoint": "worker.checkpoints",
     "info": "worker.identity",
     "job": "worker.function",
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from gangrun.worker.identity import Info, info
     from gangrun.worker.metrics import log
     from gangrun.worker.stopping import should_stop
+    from gangrun.worker.sync import check_sync
 else:
 
     def __getattr__(name: str) -> object:

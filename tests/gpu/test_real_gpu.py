@@ -112,3 +112,14 @@ def test_cuda_tensors_are_logged_without_waiting_for_the_gpu_whose_figures_are_r
     assert "gpu_use" in measured
     assert measured["gpu_power"] > 10
     assert 5 < measured["gpu_temperature"] < 110
+
+
+def test_gang_check_takes_the_queues_gpu_and_trains_with_nccl(gpu_node):
+    report = gpu_node.json("check", "-N", 1)
+
+    print(report)
+    findings = {finding["check"]: finding for finding in report["findings"]}
+    assert "NCCL works" in findings["all-reduce"]["message"]
+    assert "NCCL would use" in findings["InfiniBand"]["message"]
+    assert all(name in findings["versions"]["message"] for name in ("driver", "CUDA", "NCCL"))
+    assert {findings[name]["status"] for name in ("gradients", "weights", "metrics")} == {"ok"}

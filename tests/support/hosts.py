@@ -70,6 +70,16 @@ class Host:
     def ip(self, *commands):
         _run("ip", "-n", self.namespace, "-batch", "-", input="\n".join(commands) + "\n")
 
+    def throttle(self, to, rate):
+        """Limits what it sends to one other host."""
+        device = f"dev {self.interface}"
+        commands = (
+            f"qdisc add {device} root handle 1: htb",
+            f"class add {device} parent 1: classid 1:1 htb rate {rate}",
+            f"filter add {device} parent 1: protocol ip u32 match ip dst {to.address} flowid 1:1",
+        )
+        _run("tc", "-n", self.namespace, "-batch", "-", input="\n".join(commands) + "\n")
+
     def firewall(self, *rules):
         """Replaces its nftables rules for incoming packets."""
         chain = "; ".join(("type filter hook input priority 0", *rules))

@@ -29,6 +29,7 @@ SECTIONS = {
     "Look after a cluster": {
         "nodes": "nodes",
         "queues": "queues",
+        "check": "check",
         "policy": "policy",
         "usage": "usage",
         "server": "server",

@@ -4,6 +4,7 @@ from gangrun.model.job import Cause, CauseKind, Layout, Seat
 from gangrun.model.wire import Address, Dialled, Offer
 
 ALL_PAIRS_UP_TO = 16
+_MOST_LISTED = 32
 
 
 def peers_of(node_rank: int, size: int) -> list[int]:
@@ -38,13 +39,28 @@ def lay_out(names: list[str], offers: list[Offer], dialled: list[list[Dialled]])
         ]
         if len(seats) == len(names):
             return Layout(seats, offers[0].master_port)
-    return Cause(kind=CauseKind.NETWORK, message=_explain(names, working, attempts_at))
+    message = _explain(names, working, attempts_at)
+    return Cause(kind=CauseKind.NETWORK, message=message, detail=_list_blocked(names, dialled))
 
 
 def _kind(address: Address) -> str:
     if address.ip.startswith("127.") or address.ip == "::1":
         return "loopback"
     return "ipv6" if ":" in address.ip else "ipv4"
+
+
+def _list_blocked(names: list[str], dialled: list[list[Dialled]]) -> str:
+    blocked = [
+        f"{name} to {names[result.node_rank]}"
+        for name, results in zip(names, dialled, strict=True)
+        for result in results
+        if not result.reached
+    ]
+    if not blocked:
+        return ""
+    more = f" and {len(blocked) - _MOST_LISTED} more" if len(blocked) > _MOST_LISTED else ""
+    tried = sum(map(len, dialled))
+    return f"Blocked, of the {tried} directions tried: {', '.join(blocked[:_MOST_LISTED])}{more}."
 
 
 def _explain(

@@ -1,0 +1,120 @@
+"""`gang check`."""
+
+import os
+import signal
+import sys
+from itertools import groupby
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from gangrun.cli import output
+from gangrun.cli.completing import complete_queue
+from gangrun.cli.context import json_option, open_client, server_options
+from gangrun.cli.progress import TerminalReporter
+from gangrun.cli.text import printable
+from gangrun.client.check.report import Report, make_report
+from gangrun.client.client import Client
+from gangrun.client.job_options import parse_options
+from gangrun.client.prepare import prepare
+from gangrun.client.settings import user_name
+from gangrun.model.api import LogLine
+from gangrun.model.job import JobState
+from gangrun.model.spec import JobSpec
+from gangrun.model.units import count
+from gangrun.worker.check import MARK
+
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
+
+
+@click.command()
+@click.option("-N", "--nodes", metavar="N|MIN:MAX", default="2", help="How many nodes. Default: 2.")
+@click.option("-q", "--queue", metavar="QUEUE", shell_complete=complete_queue, help="Default: default.")
+@click.option("--gpus", metavar="N|all", help="GPUs on each node. Default: all, if the queue has any.")
+@click.option("--procs", metavar="N", help="Ranks on each node. Default: one a GPU, else 1.")
+@click.option("--require", metavar="LABEL=VALUE", multiple=True, help="Only nodes with this label.")
+@click.option("--priority", metavar="INT", help="Higher goes first. Default: 0.")
+@click.option("-e", "--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, such as NCCL's.")
+@click.option("--python", metavar="PATH", help="The nodes' Python. Default: the agent's.")
+@click.option("--project", is_flag=True, help="Use the current folder's dependencies, as `gang run` would.")
+@click.option("--no-torch", is_flag=True, help="Leave out everything that needs torch.")
+@click.option(
+    "--rounds",
+    type=click.IntRange(min=1),
+    default=31,
+    metavar="N",
+    help="Test each node against at most this many others. Default: 31.",
+)
+@json_option
+@server_options
+def check(project: bool, no_torch: bool, rounds: int, as_json: bool, **flags: Any) -> int:
+    """Check that nodes can train together.
+
+    It runs as an ordinary job, which measures the links between the nodes and compares their software. Where
+    they have torch, it also times all-reduce and trains a small model. It exits with 1 if a check fails.
+
+    \b
+    Examples:
+      gang check -q gpu -N 8
+      gang check -q gpu -N 8 --project --json
+    """
+    command = ["python", "-m", "gangrun.worker.check", "--rounds", str(rounds), *["--no-torch"] * no_torch]
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    fields = parse_options(given, os.environ, lambda key: f"--{key}").fields
+    spec = JobSpec(command=command, name="check", framework="pytorch", retries=0, grace_s=10, **fields)
+    spec = replace(spec, hang_timeout_s=600 + 30 * rounds)
+    client = open_client()
+    has_gpus = not client.private and any(queue.gpus for queue in client.queues() if queue.name == spec.queue)
+    if has_gpus and "gpus" not in fields:
+        spec = replace(spec, gpus="all")
+    if client.private or project:
+        with TerminalReporter() as reporter:
+            spec = prepare(client, spec, os.environ, reporter)
+    submitted = client.submit(spec, user_name(os.environ))
+    try:
+        output.note(f"Checking as job {submitted.id}.")
+        for warning in submitted.warnings:
+            output.warn(warning)
+        lines = _follow(client, submitted.id)
+    except KeyboardInterrupt:
+        client.cancel(submitted.id, now=True)
+        output.note(f"Cancelled job {submitted.id}.")
+        return 128 + signal.SIGINT
+    report = make_report(client, client.job(submitted.id), lines)
+    if as_json:
+        output.print_json(report)
+    else:
+        _print(report)
+    return 0 if report.passed else 1
+
+
+def _follow(client: Client, job: str) -> list[LogLine]:
+    lines: list[LogLine] = []
+    cursor, told = None, None
+    while True:
+        page = client.log_page(job, cursor=cursor, wait_s=2)
+        cursor = page.cursor
+        lines += page.lines
+        for line in page.lines:
+            if line.rank == 0 and line.stream == "stdout" and MARK not in line.text:
+                output.note(line.text)
+        if page.ended and not page.more:
+            return lines
+        if not page.lines and (view := client.job(job)).state is JobState.QUEUED and view.reason != told:
+            told = view.reason
+            output.note(output.sentence(f"It is queued: {told}"))
+
+
+def _print(report: Report) -> None:
+    if report.nodes:
+        output.say(f"{count(len(report.nodes), 'node')}: {output.some(report.nodes)}\n")
+    for (status, message), group in groupby(report.findings, lambda one: (one.status, one.message)):
+        checks = ", ".join(finding.check for finding in group)
+        label = output.paint(f"{status:8}", sys.stdout, _COLOURS.get(status))
+        print(f"{label} {checks + ':':13} {printable(message)}")
+    failed, warned = (
+        sum(one.status == status for one in report.findings) for status in ("failed", "warning")
+    )
+    warnings = f", with {count(warned, 'warning')}" if warned else ""
+    output.say(f"\n{count(failed, 'check') + ' failed' if failed else 'Passed'}{warnings}.")

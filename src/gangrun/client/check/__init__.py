@@ -1,0 +1,1 @@
+"""Judging what the program of `gang check` measured."""
