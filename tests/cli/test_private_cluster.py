@@ -42,6 +42,13 @@ def test_looking_around_and_mistakes_start_nothing(gang, tmp_path):
     assert not (tmp_path / "home").exists()
 
 
+def test_gang_check_needs_no_server(gang):
+    checked = gang("check", "-N", "1", "--no-torch", "--json")
+    assert checked.returncode == 0, checked.stderr
+    statuses = {finding["check"]: finding["status"] for finding in json.loads(checked.stdout)["findings"]}
+    assert (statuses["versions"], statuses["bandwidth"]) == ("ok", "skipped")
+
+
 def test_a_job_runs_in_the_callers_folder_and_environment_and_its_history_stays(gang, tmp_path):
     (tmp_path / "t.py").write_text("import os; open('r' + os.environ['RANK'], 'w').write(os.environ['MINE'])")
     ran = gang("run", "-N", "2", "t.py", MINE="inherited", GANG_IDLE_TIMEOUT="2s")

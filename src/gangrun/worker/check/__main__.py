@@ -26,14 +26,13 @@ def main() -> None:
         record(
             "node", node=node, ranks=list(range(me.rank, me.rank + me.local_world_size)), **facts.of_node()
         )
-    names = mesh.gather(node if me.local_rank == 0 else None)
+    leaders = mesh.agree([me.rank, node] if me.local_rank == 0 else None, lambda all_: [*filter(None, all_)])
     if me.rank == 0 and me.nodes > 1:
         print("Measuring the links.", flush=True)
-    leaders = [(rank, name) for rank, name in enumerate(names) if name]
     if links.survey(mesh, leaders, options.rounds) and not options.no_torch:
         with tempfile.TemporaryDirectory(dir=run_folder()) as folder:
             _try_torch(mesh, node, Path(folder, "nccl.log"))
-    mesh.gather()
+    mesh.barrier()
 
 
 def _try_torch(mesh: Mesh, node: str, nccl_log: Path) -> None:
@@ -43,7 +42,7 @@ def _try_torch(mesh: Mesh, node: str, nccl_log: Path) -> None:
     found = facts.of_torch()
     if me.local_rank == 0:
         record("torch", node=node, **found)
-    backends = mesh.gather(found.get("backend"))
+    backends = mesh.agree(found.get("backend"), lambda named: [*set(named)])
     if None in backends:
         return
     from gangrun.worker.check import baseline

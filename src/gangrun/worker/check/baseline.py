@@ -7,6 +7,7 @@ import math
 import time
 from collections import Counter
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def run(mesh: Mesh, backend: str) -> None:
     dist.init_process_group(backend, timeout=timedelta(seconds=180))
     _time_all_reduce(mesh, backend, device)
     _train(mesh, device)
-    mesh.gather()  # Nobody leaves the group while a peer is still in a collective.
+    mesh.barrier()  # Nobody leaves the group while a peer is still in a collective.
     dist.destroy_process_group()
 
 
@@ -48,16 +49,16 @@ def _time_all_reduce(mesh: Mesh, backend: str, device: Any) -> None:
     def timed(repeats: int) -> float:
         if on_gpu:
             torch.cuda.synchronize()
-        mesh.gather()
+        mesh.barrier()
         began = time.perf_counter()
         for _ in range(repeats):
             dist.all_reduce(tensor)
         if on_gpu:
             torch.cuda.synchronize()
-        return float(max(mesh.gather((time.perf_counter() - began) / repeats)))
+        return float(mesh.agree((time.perf_counter() - began) / repeats, max))
 
     seconds = timed(max(1, min(_MOST_REPEATS, int(_TIMED_S / timed(1)))))
-    wrong = [rank for rank, fine in enumerate(mesh.gather(right)) if not fine]
+    wrong = mesh.agree(right, lambda by_rank: [rank for rank, fine in enumerate(by_rank) if not fine])
     if me.rank == 0:
         record("all_reduce", backend=backend, ranks=me.world_size, size=size, seconds=seconds, wrong=wrong)
 
@@ -77,7 +78,7 @@ def _train(mesh: Mesh, device: Any) -> None:
     alone = copy.deepcopy(network)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
 
-    first_batch = [index for batch in mesh.gather(shard[:_BATCH]) for index in batch]
+    first_batch = [index for batch in mesh.agree(shard[:_BATCH]) for index in batch]
     mse_loss(alone(inputs[first_batch]), targets[first_batch]).backward()
     losses, gradient_error = [], 0.0
     for step in range(_STEPS):
@@ -93,17 +94,20 @@ def _train(mesh: Mesh, device: Any) -> None:
         losses.append(loss.item())
 
     difference = find_difference(model)
-    shards, errors, all_losses = zip(*mesh.gather([shard, gradient_error, losses]))
-    if me.rank == 0:
-        seen = Counter(index for indexes in shards for index in indexes)
-        weights = range(1, me.world_size + 1)
-        means = [sum(w * loss for w, loss in zip(weights, at)) / sum(weights) for at in zip(*all_losses)]
-        record(
-            "training",
-            samples=samples,
-            repeated=sum(times > 1 for times in seen.values()),
-            unseen=samples - len(seen),
-            gradient_errors=errors,
-            difference=difference,
-            mean_losses=[mean if math.isfinite(mean) else None for mean in means],
-        )
+    mesh.agree([shard, gradient_error, losses], partial(_record_training, samples, difference))
+
+
+def _record_training(samples: int, difference: str | None, by_rank: list[Any]) -> None:
+    shards, errors, losses = zip(*by_rank)
+    seen = Counter(index for shard in shards for index in shard)
+    weights = range(1, len(by_rank) + 1)
+    means = [sum(w * loss for w, loss in zip(weights, at_step)) / sum(weights) for at_step in zip(*losses)]
+    record(
+        "training",
+        samples=samples,
+        repeated=sum(times > 1 for times in seen.values()),
+        unseen=samples - len(seen),
+        gradient_errors=errors,
+        difference=difference,
+        mean_losses=[mean if math.isfinite(mean) else None for mean in means],
+    )

@@ -56,24 +56,22 @@ def survey(mesh: Mesh, leaders: list[tuple[int, str]], most_rounds: int) -> bool
         for targets in (dict(pairs), {b: a for a, b in pairs}):
             if mine in targets:
                 results[targets[mine]] = _measure(mesh, leaders[targets[mine]][0])
-            mesh.gather()
+            mesh.barrier()
 
-    gathered = mesh.gather([[mine, target, found.get("bytes_per_s")] for target, found in results.items()])
-    speeds = {(source, target): speed for links in gathered for source, target, speed in links}
-    working = {pair: speed for pair, speed in speeds.items() if speed}
+    speeds = [[mine, target, found.get("bytes_per_s")] for target, found in results.items()]
     # A second try with the network to itself tells a bad link from one that shared a switch's uplink.
-    suspects = mesh.gather(_slowest(working) if me.rank == 0 else None)[0]
-    for source, target in suspects:
+    for source, target in mesh.agree(speeds, _slowest):
         if source == mine:
             again = _measure(mesh, leaders[target][0])
             results[target] = max(results[target], again, key=lambda found: found.get("bytes_per_s", 0))
-        mesh.gather()
+        mesh.barrier()
     for target, found in results.items():
         record("link", source=leaders[me.node_rank][1], target=leaders[target][1], **found)
-    return len(working) == len(speeds)
+    return not mesh.agree(any("error" in found for found in results.values()), any)
 
 
-def _slowest(speeds: dict[tuple[int, int], float]) -> list[tuple[int, int]]:
+def _slowest(by_rank: list[Any]) -> list[tuple[int, int]]:
+    speeds = {(source, target): speed for links in by_rank for source, target, speed in links if speed}
     usual = yardsticks(speeds)
     slow = [pair for pair, speed in speeds.items() if speed < SLOW_SHARE * usual[pair]]
     return sorted(slow, key=speeds.__getitem__)[:_MOST_RETRIED]

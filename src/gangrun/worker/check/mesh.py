@@ -35,7 +35,7 @@ def receive(link: socket.socket, size: int) -> bytes:
 
 
 class Mesh:
-    """Each rank answers on its own port. Rank 0 also relays `gather`."""
+    """Each rank answers on its own port. Rank 0 also answers `agree`."""
 
     def __init__(self, me: Info, services: dict[bytes, Service]) -> None:
         self.me, self._services = me, services
@@ -60,17 +60,19 @@ class Mesh:
         link.sendall(self._greeting + service)
         return link
 
-    def gather(self, value: object = None) -> list[Any]:
-        """Every rank's value, in rank order. It is also a barrier."""
-        mine = [self.me.rank, value]
+    def agree(self, value: object, decide: Callable[[list[Any]], object] = list) -> Any:
+        """Rank 0 decides on every rank's value, in rank order, and all get its decision."""
         if self.me.rank:
-            _write(self._streams[0], json.dumps(mine))
-            return list(_read(self._streams[0]))
-        values = [value for _, value in sorted([mine, *map(_read, self._streams)], key=lambda pair: pair[0])]
-        text = json.dumps(values)
+            _write(self._streams[0], json.dumps([self.me.rank, value]))
+            return _read(self._streams[0])
+        by_rank = {0: value, **dict(map(_read, self._streams))}
+        text = json.dumps(decide([by_rank[rank] for rank in sorted(by_rank)]))
         for stream in self._streams:
             _write(stream, text)
-        return values
+        return json.loads(text)
+
+    def barrier(self) -> None:
+        self.agree(None, len)
 
     def _address(self, rank: int) -> tuple[str, int]:
         host, _, port = self.me.peers[rank].rpartition(":")
