@@ -112,6 +112,8 @@ def test_a_replay_is_the_same_in_every_process(tmp_path):
         (gzip.compress(SWF.encode()), "trace.swf.gz"),
         (TRACE.replace("\n", "\r\n").encode("utf-16"), "trace.csv"),
         ("Our jobs\n\n" + TRACE.upper().replace(",", ";").replace("10800", "10800,0") + ";;;\n", "trace.csv"),
+        (TRACE + "Total,0,25200,40,,,25200\n", "trace.csv"),
+        (TRACE.replace("7200,8", "7200.000,8.000"), "trace.csv"),
         (TRACE.replace(",", "\t").replace("10800", "10 800"), "trace.tsv"),
     ],
 )

@@ -21,6 +21,8 @@ _MARKS = (
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
 _UNKNOWN = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
+_NO_DATA = re.compile(r"#(?!\d|N/A)|```|(?:(?:grand |sub)?totals?|sum|average):?$", re.IGNORECASE)
+_PLAIN_FRACTION = re.compile(r"(?<![\w.])(?:(?:0|\d{4,})\.\d+|\d+\.(?:\d\d?|\d{4,}))(?![\w.])")
 _LARGEST = 1e12
 
 
@@ -48,6 +50,8 @@ class Row:
     path: Path
     line: int
     cells: dict[str, str]
+    decimal_points: bool = False
+    """The file shows that it writes fractions with a point."""
 
     def text(self, column: str) -> str | None:
         value = self.cells.get(column, "")
@@ -69,13 +73,15 @@ class Row:
     def number(self, column: str) -> float:
         number = self.optional_number(column)
         if number is None:
-            raise self.error(f"{column} is empty: fill it in, or remove the line")
+            raise self.error(f"{column} has no value: fill it in, or remove the line")
         return number
 
     def error(self, problem: str) -> InvalidError:
         return InvalidError(f"{self.path}, line {self.line}: {problem}.")
 
     def _plain(self, column: str, value: str) -> str:
+        if self.decimal_points and re.fullmatch(r"\d+\.\d+", value):
+            return value
         if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", value):
             whole = re.sub(r"\D", "", value)
             raise self.error(
@@ -92,14 +98,17 @@ def rows(path: Path, text: str, required: tuple[str, ...]) -> Iterator[Row]:
     lines = text.split("\n")
     start, delimiter, names = _find_header(path, lines, required)
     body = io.StringIO("\n".join(lines[start + 1 :]))
+    decimal_points = bool(_PLAIN_FRACTION.search(body.getvalue()))
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=delimiter != "\t")
     try:
         for record in reader:
             cells = [_cell(cell) for cell in record]
             line = start + 1 + reader.line_num
-            if not any(cells) or cells[0].startswith("#") or [_name(cell) for cell in cells] == names:
+            if not any(cells) or _NO_DATA.match(cells[0]):
                 continue
-            row = Row(path, line, dict(zip(names, cells, strict=False)))
+            if all(_name(cell) == name for cell, name in zip(cells, names, strict=False)):
+                continue  # The header again, in files that were joined.
+            row = Row(path, line, dict(zip(names, cells, strict=False)), decimal_points)
             if any(cells[len(names) :]):
                 raise row.error(f"there are more fields than columns: put quotes around any {delimiter!r}")
             yield row

@@ -97,13 +97,7 @@ def _swf_rows(path: Path, text: str) -> list[Row]:
                     f"{path}, line {number}, has {len(fields)} fields where SWF has {_SWF_FIELDS}: "
                     "write -1 for those that are unknown."
                 )
-            cells = {name: _swf_value(fields[index]) for index, name in _SWF_COLUMNS.items()}
-            found.append(Row(path, number, cells))
+            known = ["" if re.fullmatch(r"-1(\.0*)?", field) else field for field in fields]
+            cells = {name: known[index] for index, name in _SWF_COLUMNS.items()}
+            found.append(Row(path, number, cells, decimal_points=True))
     return found
-
-
-def _swf_value(field: str) -> str:
-    """SWF has no thousands separators, so a point is never in doubt."""
-    if re.fullmatch(r"-1(\.0*)?", field):
-        return ""
-    return f"{field}0" if re.fullmatch(r"\d+\.\d{3}", field) else field
