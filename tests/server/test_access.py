@@ -11,8 +11,9 @@ from gangrun.model.errors import DeniedError, InvalidError, NotFoundError
 from gangrun.transport.connection import Connection
 
 FOR_AGENTS = re.compile(
-    r"GET /v1/(ca|info)$|\w+ /v1/(blobs|checkpoint-files)|PUT /v1/jobs/.*/results/|POST /v1/agent/points"
+    r"GET /v1/(ca|info)$|POST /v1/session$|\w+ /v1/(blobs|checkpoint-files)|PUT /v1/jobs/.*/results/|POST /v1/agent/points"
 )
+FOR_ANYONE = ("GET /v1/ca", "POST /v1/session")
 
 
 def ask(server, method, path, token=None, body=None):
@@ -38,7 +39,9 @@ def test_every_route_is_closed_unless_it_says_otherwise(server):
     assert len(routes) > 30
     for method, path in [*routes, ("GET", "/v1/openapi.json")]:
         for token in (None, wrong(server.admin_token)):
-            assert (ask(server, method, path, token)[0] == 401) == (path != "/v1/ca"), path
+            assert (ask(server, method, path, token)[0] == 401) == (f"{method} {path}" not in FOR_ANYONE), (
+                path
+            )
         status, _ = ask(server, method, path, server.agent_token)
         assert (status != 403) == bool(FOR_AGENTS.match(f"{method} {path}")), path
 

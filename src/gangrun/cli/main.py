@@ -24,6 +24,7 @@ SECTIONS = {
         "why": "show",
         "metrics": "metrics",
         "exec": "exec",
+        "ui": "ui",
     },
     "Steer jobs": dict.fromkeys(("cancel", "hold", "release", "suspend", "resume", "priority"), "steer"),
     "Look after a cluster": {

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from gangrun.model.job import Cause, JobState, Phase
+from gangrun.model.job import Cause, JobState, Pause, Phase
 from gangrun.model.node import Gpu, NodeStatus
 from gangrun.model.policy import QueuePolicy
 from gangrun.model.spec import ArraySpec, JobSpec, Priority
@@ -116,6 +116,7 @@ class JobView(JobSummary, frozen=True, kw_only=True):
     cause: Cause | None
     """Why the job failed; for earlier failures see `attempts`."""
     checkpoints: list[CheckpointView]
+    pause: Pause | None = None
 
 
 class LogLine(Struct, frozen=True, kw_only=True):

@@ -18,6 +18,7 @@ from gangrun.server.logs.writing import Logs
 from gangrun.server.metrics.files import MetricFiles
 from gangrun.server.services import Services
 from gangrun.server.settings import ServerSettings
+from gangrun.server.web.sessions import Sessions
 from gangrun.server.writer import Writer
 from gangrun.transport.disk import disk_errors, sync, write_file
 from gangrun.transport.protocol import KEEP_ALIVE_S, VERSION_HEADER
@@ -91,6 +92,7 @@ class Server:
         services = Services(
             settings=settings,
             ca=ca if settings.tls and settings.certificate is None else None,
+            sessions=Sessions(tokens[ADMIN].secret),
             database=database,
             writer=self._writer,
             logs=logs,
@@ -99,7 +101,7 @@ class Server:
             checkpoints=checkpoints,
             before_submit=self._before_submit,
         )
-        self._gate = Gate(make_app(services), tokens)
+        self._gate = Gate(make_app(services), tokens, services.sessions)
 
     async def _before_submit(self, spec: JobSpec) -> None:
         if self.before_submit:

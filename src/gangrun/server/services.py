@@ -14,6 +14,7 @@ from gangrun.server.logs.writing import Logs
 from gangrun.server.metrics.files import MetricFiles
 from gangrun.server.metrics.measures import Measures
 from gangrun.server.settings import ServerSettings
+from gangrun.server.web.sessions import Sessions
 from gangrun.server.writer import Writer
 from gangrun.transport.stores.folder import FolderStore
 
@@ -23,6 +24,7 @@ class Services:
     settings: ServerSettings
     ca: str | None
     """The certificate of the cluster's CA, if the server's own comes from it."""
+    sessions: Sessions
     database: Database
     writer: Writer
     logs: Logs

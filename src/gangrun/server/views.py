@@ -55,6 +55,7 @@ def job_view(core: Core, job: Job, now: float) -> JobView:
         **asdict(job_summary(core, job, now, brief=False)),
         spec=replace(spec, env=dict.fromkeys(spec.env, HIDDEN), base_env=base_env),
         cause=job.cause,
+        pause=None if job.state.final else job.pause,
         attempts=[
             AttemptView(
                 number=attempt.number,

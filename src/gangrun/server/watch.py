@@ -6,12 +6,12 @@ import asyncio
 class Watch:
     def __init__(self) -> None:
         self._waiting: dict[str, set[asyncio.Future[None]]] = {}
-        self._closed = False
+        self.closed = False
 
     async def wait(self, key: str, deadline: float) -> bool:
         """Whether it was woken before the loop's clock reached `deadline`."""
         loop = asyncio.get_running_loop()
-        if self._closed or deadline <= loop.time():
+        if self.closed or deadline <= loop.time():
             return False
         woken = loop.create_future()
         waiters = self._waiting.setdefault(key, set())
@@ -30,6 +30,6 @@ class Watch:
                 woken.set_result(None)
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         for key in self._waiting:
             self.wake(key)

@@ -55,6 +55,8 @@ class Writer:
     ) -> None:
         self.endings = Watch()
         """By job: woken when it ends."""
+        self.changes = Watch()
+        """For open pages. The empty key is woken by each commit, and a job's id by its metrics."""
         self._database = database
         self._logs = logs
         self._checkpoints = checkpoints
@@ -94,6 +96,7 @@ class Writer:
         while self._queue:
             self._enqueue(self._queue.popleft())
         self.endings.close()
+        self.changes.close()
         self._logs.watch.close()
 
     def _load(self) -> Core:
@@ -183,6 +186,7 @@ class Writer:
                 self.endings.wake(job.id)
                 self._logs.watch.wake(job.id)
         self._announcer.hear(batch.changes.jobs.values(), batch.core.cluster.policy.webhook)
+        self.changes.wake("")
         for prune in batch.prunes:
             in_thread(self._prune, prune)
         for callback in list(self._on_commit):

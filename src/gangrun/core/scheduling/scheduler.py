@@ -112,6 +112,17 @@ class Scheduler:
         self._board.catch_up()
         return explanations.explain(self._board, self._outcome, job, brief)
 
+    def reservations(self) -> Iterator[tuple[Job, list[str], float | None]]:
+        """Each waiting job that nodes are kept or being cleared for, those nodes, and when it may start."""
+        for claim in self._board.claims.values():
+            yield claim.job, [machine.name for machine, _ in claim.spots], self._cluster.now
+        for held in self._outcome.reservations.values():
+            yield (
+                held.job,
+                list(held.spots),
+                max(held.due, self._cluster.now) if held.due < math.inf else None,
+            )
+
     def queue_names(self) -> list[str]:
         return sorted({"default", *+self._queue_sizes, *self._cluster.policy.queues})
 

@@ -10,6 +10,7 @@ from litestar.exceptions import NotAuthorizedException, PermissionDeniedExceptio
 from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp, Receive, Scope, Send
 
+from gangrun.server.web.sessions import Sessions
 from gangrun.transport.token import Token
 
 ADMIN, AGENT = "admin", "agent"
@@ -20,8 +21,9 @@ FOR_AGENTS = {"roles": (ADMIN, AGENT)}
 class Gate:
     """Wraps the application: finds each caller's role, and keeps track of clients' requests."""
 
-    def __init__(self, app: ASGIApp, tokens: dict[str, Token]) -> None:
+    def __init__(self, app: ASGIApp, tokens: dict[str, Token], sessions: Sessions) -> None:
         self._app = app
+        self._sessions = sessions
         self._secrets = {role: token.secret.encode() for role, token in tokens.items()}
         self._in_flight = 0
         self._last_request_at = time.monotonic()
@@ -31,7 +33,12 @@ class Gate:
         return time.monotonic() if self._in_flight else self._last_request_at
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        role = scope["state"]["role"] = self._role(dict(scope["headers"]).get(b"authorization", b""))
+        authorization = dict(scope["headers"]).get(b"authorization")
+        if authorization is None:
+            role = ADMIN if self._sessions.admits(scope) else None
+        else:
+            role = self._role(authorization)
+        scope["state"]["role"] = role
         if role != ADMIN or scope["type"] != ScopeType.HTTP:
             await self._app(scope, receive, send)
             return

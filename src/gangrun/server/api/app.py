@@ -17,6 +17,7 @@ from gangrun.server.api import exec as execs
 from gangrun.server.api.access import check_role
 from gangrun.server.api.requests import Call, check_body
 from gangrun.server.services import Services
+from gangrun.server.web.routes import DASHBOARD
 from gangrun.transport.protocol import STATUS_OF
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -27,7 +28,7 @@ def make_app(services: Services) -> Litestar:
     routes = [*cluster.ROUTES, *submitting.ROUTES, *jobs.ROUTES, *steering.ROUTES, *files.ROUTES]
     routes += metrics.ROUTES
     return Litestar(
-        [Router("/v1", route_handlers=routes), *sockets.ROUTES, *execs.ROUTES],
+        [Router("/v1", route_handlers=routes), *sockets.ROUTES, *execs.ROUTES, DASHBOARD],
         state=State({"services": services}),
         guards=[check_role],
         before_request=check_body,

@@ -18,6 +18,7 @@ from gangrun.server.threads import in_thread
 
 Count = Annotated[int | None, QueryParameter(ge=0, le=2**62)]
 Seconds = Annotated[float, QueryParameter(ge=0, description="The server waits for 300 at most.")]
+Search = Annotated[str, QueryParameter(max_length=1000, description="Text to find, in any case.")]
 _LONGEST_POLL_S = 300
 
 
@@ -83,11 +84,12 @@ async def read_logs(
     rank: Count = None,
     attempt: Count = None,
     tail: Count = None,
+    search: Search = "",
     wait: Seconds = 0,
 ) -> LogPage:
     """One page. `tail` counts only without a cursor; with `wait`, it waits that long for a line."""
     services = services_of(request)
-    deadline, selection, position = _deadline(wait), Selection(rank, attempt), cursor or 0
+    deadline, selection, position = _deadline(wait), Selection(rank, attempt, search), cursor or 0
     while True:
         job = services.job(job_id)
         log = services.logs.of(job.id, job.uid)

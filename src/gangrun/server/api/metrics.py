@@ -62,6 +62,7 @@ async def take_points(request: Call) -> PointsAck:
         dropped = f"{taken.first_refused!r} and any other new name is dropped"
         text = f"Warning: a job may have {MOST_NAMES} metrics, so {dropped}."
         services.logs.note(run.job, run.uid, run.attempt, text)
+    services.writer.changes.wake(run.job)
     return PointsAck(taken.offset, max(1.0, len(services.writer.core.cluster.nodes) / _CHUNKS_A_SECOND))
 
 

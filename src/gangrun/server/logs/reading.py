@@ -19,11 +19,22 @@ _STREAMS: dict[int, Literal["stdout", "stderr"]] = {spool.STDOUT: "stdout", spoo
 class Selection:
     rank: int | None = None
     attempt: int | None = None
+    search: str = ""
 
     def frames(self, record: records.Record) -> list[tuple[float, int, int, bytes]]:
         if self.attempt not in (None, record.attempt):
             return []
-        return [frame for frame in spool.frames(record.frames) if self.rank in (None, frame[1])]
+        frames = [frame for frame in spool.frames(record.frames) if self.rank in (None, frame[1])]
+        if not self.search:
+            return frames
+        return [(time, rank, stream, self._matches(text)) for time, rank, stream, text in frames]
+
+    def _matches(self, text: bytes) -> bytes:
+        wanted = self.search.lower()
+        if wanted not in text.decode(errors="replace").lower():
+            return b""
+        found = (line for line in _split(text) if wanted in line.decode(errors="replace").lower())
+        return b"".join(line + b"\n" for line in found)
 
 
 def read_page(

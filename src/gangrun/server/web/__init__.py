@@ -1,0 +1,1 @@
+"""The dashboard: its static pages, and the routes that only it needs."""

@@ -1,0 +1,53 @@
+"""Telling an open page that what it shows has changed. It then asks the API for what it needs."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from litestar import get
+from litestar.params import QueryParameter
+from litestar.response import Stream
+
+from gangrun.server.api.requests import Call, services_of
+from gangrun.server.services import Services
+
+_GATHER_S = 0.25
+_QUIET_S = 20
+"""Shorter than the idle limit of most proxies."""
+_LIFE_S = 3600
+"""The browser then connects again, and so shows that its session still stands."""
+
+
+@get("/events", media_type="text/event-stream")
+async def stream_events(
+    request: Call, jobs: Annotated[list[str] | None, QueryParameter(name="job", max_items=16)] = None
+) -> Stream:
+    """Server-sent events: `cluster` when a job or node may have changed; `logs` and `metrics` for `job`."""
+    headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
+    return Stream(_events(services_of(request), jobs or []), headers=headers)
+
+
+async def _events(services: Services, jobs: list[str]) -> AsyncIterator[str]:
+    changes, loop = services.writer.changes, asyncio.get_running_loop()
+    sources = [("cluster", changes, "")]
+    sources += [("logs", services.logs.watch, job) for job in jobs]
+    sources += [("metrics", changes, job) for job in jobs]
+    end = loop.time() + _LIFE_S
+    waits: dict[int, asyncio.Task[bool]] = {}
+    try:
+        while not changes.closed and loop.time() < end:
+            topics = set()
+            for index, (topic, watch, key) in enumerate(sources):
+                if index not in waits or waits[index].done():
+                    waits[index] = asyncio.create_task(watch.wait(key, end))
+                    topics.add(topic)
+            await asyncio.sleep(0)  # The waits begin before the page hears, so that it misses nothing.
+            yield "".join(f"data: {topic}\n\n" for topic in sorted(topics)) or ":\n\n"
+            await asyncio.sleep(_GATHER_S)
+            await asyncio.wait(waits.values(), timeout=_QUIET_S, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits.values():
+            wait.cancel()
+
+
+ROUTES = [stream_events]

@@ -1,0 +1,77 @@
+"""Where each rank of an attempt stands."""
+
+from typing import Annotated
+
+from litestar import get
+from litestar.params import QueryParameter
+
+from gangrun.core.gang import Gang
+from gangrun.model.dashboard import RankState, RankView
+from gangrun.model.errors import NotFoundError
+from gangrun.model.job import Attempt, Job, JobState
+from gangrun.model.wire import ExitKind
+from gangrun.server.api.requests import Call, JobId, services_of
+
+_Verdict = tuple[RankState, str | None]
+_EXITS: dict[ExitKind, RankState] = {
+    ExitKind.OK: "done",
+    ExitKind.STOPPED: "stopped",
+    ExitKind.LOST_PEER: "knock_on",
+}
+
+
+@get("/jobs/{job_id:str}/ranks")
+async def list_ranks(
+    request: Call, job_id: JobId, attempt: Annotated[int | None, QueryParameter(ge=1)] = None
+) -> list[RankView]:
+    """Of the latest attempt, unless another is named."""
+    services = services_of(request)
+    job = services.job(job_id)
+    if attempt and attempt > len(job.attempts):
+        raise NotFoundError(f"Job {job.id} has no attempt {attempt}: see `gang show {job.id}`.")
+    if not job.attempts:
+        return []
+    chosen = job.attempts[(attempt or 0) - 1]
+    gang = services.writer.core.cluster.gangs.get(job.id) if chosen is job.active else None
+    blamed = _blamed(chosen)
+    views = []
+    for rank, node in enumerate(grant.node for grant in chosen.grants for _ in range(grant.procs)):
+        if rank in blamed:
+            state, message = blamed[rank]
+        elif node in chosen.lost:
+            state, message = "failed", chosen.lost[node]
+        else:
+            state, message = _now(gang, rank, node) if gang else _at_the_end(job, chosen, node)
+        views.append(RankView(rank=rank, node=node, state=state, message=message))
+    return views
+
+
+def _blamed(attempt: Attempt) -> dict[int, _Verdict]:
+    if (cause := attempt.cause) is None:
+        return {}
+    blamed: dict[int, _Verdict] = {peer.rank: ("knock_on", peer.message) for peer in cause.knock_on}
+    blamed |= dict.fromkeys(cause.also_failed, ("failed", "failed later, for a reason of its own"))
+    if cause.rank is not None:
+        blamed[cause.rank] = ("failed", cause.message)
+    return blamed
+
+
+def _now(gang: Gang, rank: int, node: str) -> _Verdict:
+    if exited := gang.exits.get(rank):
+        return _EXITS.get(exited.exit.kind, "failed"), exited.exit.message or None
+    if node in gang.silent:
+        return "silent", "its node's agent is not connected"
+    if node in gang.stalled:
+        return "stalled", "its node shows no progress"
+    return "preparing" if gang.attempt.started_at is None else "running", None
+
+
+def _at_the_end(job: Job, attempt: Attempt, node: str) -> _Verdict:
+    cause = attempt.cause
+    if cause and cause.rank is None and cause.node == node:
+        return "failed", cause.message
+    succeeded = attempt is job.attempts[-1] and JobState.SUCCEEDED in (job.outcome, job.state)
+    return "done" if succeeded else "stopped", None
+
+
+ROUTES = [list_ranks]

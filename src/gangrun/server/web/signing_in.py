@@ -1,0 +1,58 @@
+"""Routes that let a browser in and out."""
+
+import time
+
+from litestar import Response, delete, post
+from litestar.params import JSONBody
+
+from gangrun.model.dashboard import LinkRequest, SignedIn, SignIn, SignInLink
+from gangrun.model.errors import DeniedError
+from gangrun.server.api.access import FOR_ANYONE
+from gangrun.server.api.requests import Call, services_of
+from gangrun.server.services import Services
+from gangrun.server.web.sessions import CODE_S, SESSION_S
+
+
+@post("/session/links", status_code=200)
+async def make_link(request: Call, data: JSONBody[LinkRequest]) -> SignInLink:
+    """A link that signs one browser in to the dashboard."""
+    if "authorization" not in request.headers:
+        raise DeniedError("A browser's session cannot begin another: run `gang ui`.")
+    services = services_of(request)
+    code = services.sessions.make_code(data.user, time.time())
+    # In the fragment, it reaches no proxy's log, and a chat's link preview does not use it up.
+    return SignInLink(path=f"/#/sign-in/{code}", valid_s=CODE_S, fingerprint=_fingerprint(services))
+
+
+@post("/session", status_code=200, opt=FOR_ANYONE, security=[{}], request_max_body_size=1024)
+async def sign_in(request: Call, data: JSONBody[SignIn]) -> Response[SignedIn]:
+    """Uses up a link's code, and sets the session's cookie."""
+    user, cookie, key = services_of(request).sessions.redeem(data.code, time.time())
+    return Response(SignedIn(user, key), headers=_cookie(request, cookie, SESSION_S))
+
+
+@delete("/session")
+async def sign_out(request: Call) -> Response[None]:
+    """Takes the cookie away."""
+    return Response(None, headers=_cookie(request, "", 0))
+
+
+def _cookie(request: Call, value: str, seconds: int) -> dict[str, str]:
+    """With no `Path`, so that the browser takes this route's folder, under whatever prefix a proxy adds."""
+    services = services_of(request)
+    secure = services.settings.tls or request.headers.get("origin", "").startswith("https:")
+    flags = f"Max-Age={seconds}; HttpOnly; SameSite=Strict{'; Secure' * secure}"
+    return {"set-cookie": f"{services.sessions.cookie_name}={value}; {flags}", "cache-control": "no-store"}
+
+
+def _fingerprint(services: Services) -> str | None:
+    if services.ca is None:
+        return None
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes
+
+    certificate = x509.load_pem_x509_certificate((services.settings.data / "server.pem").read_bytes())
+    return certificate.fingerprint(hashes.SHA256()).hex()
+
+
+ROUTES = [make_link, sign_in, sign_out]

@@ -1,0 +1,83 @@
+// One job: its heading, what can be done to it, and its tabs.
+
+import { call, jobPath, session } from "./api.js";
+import { h, patch } from "./dom.js";
+import { duration } from "./format.js";
+import { logsTab } from "./logs.js";
+import { metricsTab } from "./metrics.js";
+import { overviewTab } from "./overview.js";
+import { resourcesTab } from "./resources.js";
+import { badge, confirm, empty, jobAddress } from "./widgets.js";
+
+// Each is called once with the page, its element and the job, and returns a function that takes updates.
+const TABS = {
+  "": ["Overview", overviewTab],
+  metrics: ["Metrics", metricsTab],
+  resources: ["Resources", resourcesTab],
+  logs: ["Logs", logsTab],
+};
+
+export function jobPage(page, id, tab = "") {
+  const [head, body, missing] = [h("div.heading.job"), h("div.tab"), h("div")];
+  const link = ([name, [title]]) => h("a", { href: jobAddress(id, name), "aria-current": name === tab && "page" }, title);
+  page.title = `Job ${id}`;
+  const tabs = h("nav.tabs", { "aria-label": "Job" }, Object.entries(TABS).map(link));
+  page.root.append(head, tabs, body, missing);
+  let update = null;
+
+  const refresh = page.keep(["cluster"], async () => {
+    const job = await page.get(jobPath(id)).catch((error) => {
+      if (error.status !== 404) throw error;
+      patch(missing, h("div.card", empty("No such job", error.message)));
+    });
+    head.hidden = tabs.hidden = body.hidden = !job;
+    if (!job) return;
+    patch(missing);
+    page.title = `${job.id} ${job.name} (${job.state})`;
+    patch(
+      head,
+      h("h1", { title: job.name }, h("span.id", job.id), " ", h("bdi", job.name)),
+      badge(job.pause && job.state === "queued" ? job.pause : job.state),
+      h("div.end.actions", actions(job, page.signal, refresh)),
+    );
+    update ??= TABS[tab][1](page, body, job);
+    update(job);
+  });
+  page.listen([id]);
+}
+
+function actions(job, signal, refresh) {
+  const ended = !["queued", "running"].includes(job.state);
+  const post = (verb, body) => call("POST", jobPath(job.id, verb), { body });
+  const button = (label, question, act) => {
+    const onclick = () => confirm({ title: `${label} job ${job.id}?`, verb: label, signal, ...question }, act);
+    return h("button", { class: question.danger && "danger", onclick }, label);
+  };
+  const steer = (verb, body) => post(verb, body).then(() => refresh());
+  const grace = `Its ranks are asked to stop, and have ${duration(job.spec.grace_s)} to save a checkpoint.`;
+  const running = job.state === "running";
+  const saved = job.checkpoints.findLast((checkpoint) => !checkpoint.damage);
+  const outOfTime = job.cause?.kind === "time_limit";
+  const key = String(crypto.getRandomValues(new Uint32Array(4)));
+  return [
+    (job.pause || (ended && job.state !== "succeeded")) &&
+      button("Resume", {
+        text: `It joins the queue again${saved ? `, and goes on from step ${saved.step}` : ""}.`,
+        fields: outOfTime && h("label.entry", "Hours of running time, from now",
+          h("input", { name: "hours", type: "number", min: 0.001, step: "any", required: true })),
+      }, ({ hours }) => steer("resume", { time_s: hours ? hours * 3600 : null })),
+    !ended && !job.pause &&
+      button("Suspend", { text: `${running ? `${grace} ` : ""}It holds no nodes until it is resumed.` }, () => steer("suspend")),
+    button("Resubmit", { text: "A new job starts from the beginning, with the same code and options." }, async () => {
+      const { jobs } = await post("rerun", { user: session().user, key });
+      location.hash = jobAddress(jobs[0]);
+    }),
+    !ended &&
+      button("Cancel", {
+        verb: "Cancel job",
+        danger: true,
+        text: running ? grace : "It leaves the queue.",
+        fields: running && h("label.toggle", h("input", { type: "checkbox", name: "now" }), "Kill them at once"),
+      }, ({ now }) => steer("cancel", { now: Boolean(now) })),
+  ];
+}

@@ -1,0 +1,119 @@
+// The list of jobs.
+
+import { jobPath, query } from "./api.js";
+import { h, patch } from "./dom.js";
+import { ago, askedSize, clock, duration, figure, now, some } from "./format.js";
+import { badge, empty, field, jobAddress, prose, segments, select, table } from "./widgets.js";
+
+const PAGE = 100;
+const MOST_COMPARED = 10;
+const STATES = ["running", "queued", "succeeded", "failed", "cancelled"];
+const COLUMNS = [
+  ["", "pick"], ["Job", "title"], ["State"], ["Status", "status"], ["User", "wide"], ["Queue", "wide"],
+  ["Size", "wide tight"], ["Ran", "number roomy"], ["Submitted", "number wide"],
+];
+
+export function jobsPage(page) {
+  const { params } = page;
+  const picked = new Set();
+  let [jobs, queues, limit, fetchedAt] = [null, [], PAGE, 0];
+  const [head, states, queue, list] = [h("div.heading"), h("div.slot"), h("div.slot"), h("section.card.flush")];
+  const choose = (name) => (value) => {
+    page.remember({ [name]: value });
+    limit = PAGE;
+    draw();
+    refresh();
+  };
+  const search = field("input.grow", "Search by name or id", params.search, choose("search"));
+  const user = field("input.short", "User", params.user, choose("user"));
+  page.title = "Jobs";
+  page.root.append(head, h("div.toolbar", search, states, queue, user), list);
+
+  const refresh = page.keep(["cluster"], async () => {
+    [jobs, queues] = await Promise.all([findJobs(page, limit + 1), page.get("queues")]);
+    fetchedAt = now();
+    draw();
+  });
+  page.every(1000, draw);
+  page.listen();
+
+  function draw() {
+    const total = (state) => queues.reduce((sum, entry) => sum + entry[state], 0);
+    const compare = () => (location.hash = `#/compare${query({ jobs: [...picked].join() })}`);
+    patch(
+      head,
+      h("h1", "Jobs"),
+      jobs && h("span.muted", `${figure(total("running"))} running, ${figure(total("queued"))} queued`),
+      h("button.end", { disabled: picked.size < 2, onclick: compare, title: "Tick two or more jobs" },
+        picked.size ? `Compare ${picked.size}` : "Compare"),
+    );
+    const capital = (word) => word[0].toUpperCase() + word.slice(1);
+    const choices = [["", "All"], ...STATES.map((state) => [state, capital(state)])];
+    patch(states, segments("State", choices, params.state ?? "", choose("state")));
+    const names = new Set([...queues.map(({ name }) => name), params.queue].filter(Boolean));
+    patch(queue, select("Queue", [["", "All queues"], ...[...names].map((name) => [name, name])], params.queue, choose("queue")));
+    list.hidden = !jobs;
+    if (jobs) patch(list, jobs.length ? rows() : nothing());
+  }
+
+  function rows() {
+    const more = () => ((limit += PAGE), refresh());
+    return [
+      table(COLUMNS, jobs.slice(0, limit).map(row)),
+      jobs.length > limit && h("div.more", h("button", { onclick: more }, "Show older jobs")),
+    ];
+  }
+
+  function row(job) {
+    const checked = picked.has(job.id);
+    const onchange = () => (picked.delete(job.id) || picked.add(job.id), draw());
+    const ran = job.running_s + (job.state === "running" ? now() - fetchedAt : 0);
+    const disabled = !checked && picked.size >= MOST_COMPARED;
+    return [
+      h("input", { type: "checkbox", "aria-label": `Compare job ${job.id}`, checked, disabled, onchange }),
+      h("a", { href: jobAddress(job.id), title: job.name }, h("span.id", job.id), " ", h("bdi", job.name)),
+      badge(job.state),
+      h("div.clamp", { title: status(job) }, prose(status(job))),
+      h("bdi", job.user),
+      [job.queue, job.preemptible && h("span.tag", "preemptible")],
+      askedSize(job),
+      ran ? duration(ran) : "",
+      h("span", { title: clock(job.submitted_at) }, ago(job.submitted_at)),
+    ];
+  }
+
+  function nothing() {
+    if (params.search || params.state || params.queue || params.user) {
+      return empty("No job matches", "Search for less, or loosen a filter.");
+    }
+    return empty("No jobs yet", "Start one, and it appears here at once.", "gang run -N 2 train.py");
+  }
+}
+
+function status(job) {
+  if (job.reason && job.reason !== job.state) return job.reason;
+  const again = job.attempt > 1 ? `attempt ${job.attempt}, ` : "";
+  return job.nodes.length ? `${again}on ${some(job.nodes, 4)}` : "";
+}
+
+async function findJobs(page, limit) {
+  const { state, queue } = page.params;
+  const [search, user] = [page.params.search, page.params.user].map((text) => text?.trim());
+  const filters = { state, queue, user, limit };
+  const lists = [page.get("jobs", { ...filters, name: search && containing(search) })];
+  if (/^\d+(\.\d+)?$/.test(search)) {
+    const fits = (job) => Object.entries({ state, queue, user }).every(([key, value]) => !value || job[key] === value);
+    const asArray = (error) => (error.status === 404 ? page.get("jobs", { ...filters, array: search }) : Promise.reject(error));
+    lists.unshift(page.get(jobPath(search)).then((job) => [job].filter(fits), asArray));
+  }
+  return [...new Map((await Promise.all(lists)).flat().map((job) => [job.id, job])).values()];
+}
+
+/** A shell pattern for names that hold this text, in any case. */
+function containing(text) {
+  const letter = (one) => {
+    const cases = new Set([one, one.toLowerCase(), one.toUpperCase()].filter((form) => [...form].length === 1));
+    return cases.size > 1 || "*?[".includes(one) ? `[${[...cases].join("")}]` : one;
+  };
+  return `*${[...text].map(letter).join("")}*`;
+}

@@ -1,0 +1,122 @@
+// One visit to one page: its address, its requests, and the events that keep it fresh.
+
+import { Refusal, call, query, send } from "./api.js";
+
+const RETRY_MS = 3000;
+
+export class Page {
+  #controller = new AbortController();
+  #stream = null;
+  #listeners = [];
+  #problems = new Map();
+  #shell;
+
+  /** `shell` hears of `contact(state)`, `trouble(message)` and `signedOut()`. */
+  constructor(root, path, params, shell) {
+    Object.assign(this, { root, path, params });
+    this.signal = this.#controller.signal;
+    this.#shell = shell;
+  }
+
+  leave() {
+    this.#controller.abort();
+  }
+
+  set title(text) {
+    document.title = `${text} · gangrun`;
+  }
+
+  get(path, params) {
+    return call("GET", path, { params, signal: this.signal });
+  }
+
+  /** Keeps choices in the address, so that it can be reloaded and shared. */
+  remember(changes) {
+    Object.assign(this.params, changes);
+    history.replaceState(null, "", `#${this.path}${query(this.params)}`);
+  }
+
+  every(ms, action) {
+    const timer = setInterval(() => document.hidden || action(), ms);
+    this.signal.addEventListener("abort", () => clearInterval(timer));
+  }
+
+  /** Runs `refresh` now and after these topics' events, one run at a time. Returns a way to ask for a run. */
+  keep(topics, refresh, gapMs = 1000) {
+    let [running, wanted, urgent, timer, notBefore] = [false, false, false, null, 0];
+    const schedule = () => {
+      clearTimeout(timer);
+      if (wanted && !running) timer = setTimeout(run, urgent ? 0 : notBefore - performance.now());
+    };
+    const run = async () => {
+      if (this.signal.aborted) return;
+      [running, wanted, urgent] = [true, false, false];
+      const began = performance.now();
+      let problem = null;
+      try {
+        await refresh();
+      } catch (error) {
+        problem = error;
+      }
+      // A slow server is asked less often.
+      const rest = Math.max(gapMs, 2 * (performance.now() - began), problem ? RETRY_MS : 0);
+      [running, notBefore] = [false, performance.now() + Math.min(rest, 10_000)];
+      wanted ||= problem?.status === 0 || problem?.status >= 500;
+      this.#report(refresh, problem);
+      schedule();
+    };
+    const ask = (atOnce) => {
+      [wanted, urgent] = [true, urgent || atOnce];
+      schedule();
+    };
+    this.#listeners.push((topic) => topics.includes(topic) && ask(false));
+    ask(true);
+    return ({ soon = false } = {}) => ask(!soon);
+  }
+
+  /** Listens while the tab is in view: a browser allows only six connections to a server, over all tabs. */
+  listen(jobs) {
+    const adjust = () => {
+      this.#stream?.abort();
+      if (document.hidden) return;
+      this.#stream = new AbortController();
+      this.#hear(jobs, AbortSignal.any([this.signal, this.#stream.signal]));
+    };
+    document.addEventListener("visibilitychange", adjust, { signal: this.signal });
+    adjust();
+  }
+
+  async #hear(jobs, signal) {
+    for (let failures = 0; !signal.aborted; failures++) {
+      try {
+        const reply = await send("GET", "events", { params: { job: jobs }, signal });
+        const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
+        this.#shell.contact("live");
+        failures = 0;
+        for (let piece, unread = ""; !(piece = await reader.read()).done; ) {
+          const events = (unread + piece.value).split("\n\n");
+          unread = events.pop();
+          for (const event of events) if (event.startsWith("data: ")) this.#announce(event.slice(6));
+        }
+      } catch (error) {
+        if (error.status >= 400 && error.status < 500) return this.#report(this, error);
+      }
+      if (signal.aborted) return;
+      if (failures) this.#shell.contact("lost");
+      await new Promise((resolve) => setTimeout(resolve, Math.min(5000, 500 * (failures + 1))));
+    }
+  }
+
+  #announce(topic) {
+    for (const listener of this.#listeners) listener(topic);
+  }
+
+  #report(source, error) {
+    if (this.signal.aborted) return;
+    if (error?.status === 401) return this.#shell.signedOut();
+    if (error && !(error instanceof Refusal)) console.error(error);
+    if (error?.status === 0 || !error) this.#problems.delete(source);
+    else this.#problems.set(source, error.message);
+    this.#shell.trouble([...this.#problems.values()][0]);
+  }
+}

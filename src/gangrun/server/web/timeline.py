@@ -1,0 +1,84 @@
+"""Nodes against time: who held them, and for whom they are kept."""
+
+import time
+from typing import Annotated, Literal
+
+import msgspec
+from litestar import get
+from litestar.params import QueryParameter
+from sqlalchemy import select
+
+from gangrun.model.dashboard import Booking, Stay, Timeline
+from gangrun.model.job import Attempt, Job, JobState
+from gangrun.server.api.requests import Call, services_of
+from gangrun.server.db import schema
+from gangrun.server.db.database import Database
+from gangrun.server.threads import in_thread
+
+_ENDED_STAYS = 2000
+
+
+@get("/timeline")
+async def read_timeline(
+    request: Call, span: Annotated[float, QueryParameter(gt=0, le=1e9, description="Seconds.")] = 3600
+) -> Timeline:
+    """The attempts that held nodes in the last `span` seconds, and the reservations that stand now."""
+    services = services_of(request)
+    stored, since = await in_thread(_recent_jobs, services.database, time.time() - span)
+    core, now = services.writer.core, time.time()
+    live = core.cluster.jobs
+    jobs = {job.id: live.get(job.id, job) for job in stored}
+    jobs |= {job_id: gang.job for job_id, gang in core.cluster.gangs.items()}
+    stays = [
+        _stay(job, attempt)
+        for job in jobs.values()
+        for attempt in job.attempts
+        if attempt.ended_at is None or attempt.ended_at >= since
+    ]
+    reservations = [
+        Booking(job=job.id, name=job.spec.name, user=job.user, nodes=nodes, expected_start=due)
+        for job, nodes, due in core.scheduler.reservations()
+    ]
+    stays.sort(key=lambda stay: stay.start)
+    return Timeline(now=now, stays=stays, reservations=reservations, whole_since=since)
+
+
+def _recent_jobs(database: Database, since: float) -> tuple[list[Job], float]:
+    """Those with an attempt that ended after `since`, and the time from which that list is whole."""
+    used, jobs = schema.usage.c, schema.jobs.c
+    latest = select(used.job, used.end).where(used.end >= since).order_by(used.end.desc()).limit(_ENDED_STAYS)
+    with database.reading() as connection:
+        rows = connection.execute(latest).all()
+        documents = connection.scalars(select(jobs.document).where(jobs.id.in_({row.job for row in rows})))
+        found = [msgspec.json.decode(document, type=Job) for document in documents]
+    return found, rows[-1].end if len(rows) == _ENDED_STAYS else since
+
+
+def _stay(job: Job, attempt: Attempt) -> Stay:
+    limit_at = None
+    if attempt.ended_at is None and attempt.started_at is not None and job.spec.time_s:
+        limit_at = attempt.started_at + job.spec.time_s - job.used_s
+    return Stay(
+        job=job.id,
+        name=job.spec.name,
+        user=job.user,
+        attempt=attempt.number,
+        nodes=attempt.nodes,
+        start=attempt.created_at,
+        end=attempt.ended_at,
+        limit_at=limit_at,
+        lent_by=attempt.passed,
+        outcome=_outcome(job, attempt),
+        reason=attempt.reason,
+    )
+
+
+def _outcome(job: Job, attempt: Attempt) -> Literal["preparing", "running", "succeeded", "stopped", "failed"]:
+    if attempt.ended_at is None:
+        return "preparing" if attempt.started_at is None else "running"
+    if attempt is job.attempts[-1] and JobState.SUCCEEDED in (job.outcome, job.state):
+        return "succeeded"
+    return "failed" if attempt.cause else "stopped"
+
+
+ROUTES = [read_timeline]
