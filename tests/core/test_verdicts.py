@@ -2,7 +2,7 @@ import pytest
 from support.bench import Bench
 
 from gangrun.model.job import CauseKind, JobState, Phase
-from gangrun.model.wire import ExitKind, RunPhase
+from gangrun.model.wire import ExitKind, RankStack, RunPhase, Stall
 
 
 @pytest.fixture
@@ -64,3 +64,16 @@ def test_a_node_that_dies_while_it_is_dialled_is_not_taken_for_a_closed_network(
     bench.wait(11)
     assert attempt.cause.kind is CauseKind.NODE
     assert (bench.job.state, bench.attempt.number) == (JobState.QUEUED, 2)
+
+
+def test_a_hang_names_the_rank_that_never_reached_its_peers_call_wherever_each_node_keeps_the_code():
+    bench = Bench(3)
+    bench.submit(3, hang_timeout_s=60)
+    bench.start()
+    lines = [(10, 27), (9, 6), (10, 25)]
+    for name in bench.attempt.nodes:
+        bench.say(name, stall=Stall(60, True))
+    for rank, name in enumerate(bench.attempt.nodes):
+        frames = [f"/{name}/work/train.py:{line} in f" for line in lines[rank]]
+        bench.say(name, stall=Stall(60, True), stacks=[RankStack(rank, frames)])
+    assert (bench.attempt.cause.kind, bench.attempt.cause.rank) == (CauseKind.HANG, 1)

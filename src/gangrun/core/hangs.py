@@ -47,7 +47,7 @@ def advance(cluster: Cluster, gang: Gang) -> Cause | None:
 def _compare(gang: Gang, stacks: list[RankStack], quiet_s: float) -> Cause:
     groups: dict[tuple[tuple[str, ...], str], list[RankStack]] = {}
     for stack in sorted(stacks, key=lambda stack: stack.rank):
-        groups.setdefault((tuple(stack.frames), stack.remark), []).append(stack)
+        groups.setdefault((_places(stack), stack.remark), []).append(stack)
     ordered = sorted(groups.values(), key=lambda group: _ordinariness(group, list(groups.values())))
     detail = "\n".join(_describe(group) for group in ordered[:4])
     message = f"no progress for {format_duration(quiet_s)}"
@@ -68,9 +68,14 @@ def _compare(gang: Gang, stacks: list[RankStack], quiet_s: float) -> Cause:
 def _ordinariness(group: list[RankStack], groups: list[list[RankStack]]) -> tuple[bool, int, int]:
     """Lowest for a rank that is in no collective, is alone where it is, and left the others' path soonest."""
     stack = group[0]
-    others = [other[0].frames for other in groups[:_MOST_COMPARED] if other is not group]
-    shared = (sum(takewhile(bool, map(str.__eq__, stack.frames, frames))) for frames in others)
+    others = [_places(other[0]) for other in groups[:_MOST_COMPARED] if other is not group]
+    shared = (sum(takewhile(bool, map(str.__eq__, _places(stack), frames))) for frames in others)
     return _in_collective(stack), len(group), max(shared, default=0) if stack.frames else -1
+
+
+def _places(stack: RankStack) -> tuple[str, ...]:
+    """With only each file's name and folder, as nodes keep the same code under different paths."""
+    return tuple("/".join(frame.rsplit("/", 2)[-2:]) for frame in stack.frames)
 
 
 def _in_collective(stack: RankStack) -> bool:
