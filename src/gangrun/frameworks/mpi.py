@@ -77,8 +77,7 @@ def _describe(share: NodeShare) -> meeting.Gang:
     return meeting.Gang(
         key=f"{run.job}-{run.uid}-{run.attempt}",
         address=share.seat.address,
-        interface=share.seat.interface,
-        interfaces=sorted({seat.interface for seat in seats}),
+        interfaces={seat.address: seat.interface for seat in seats},
         slots=dict(slots),
         first_slot=sum(len(s.ports) for s in seats[: share.node_rank] if s.address == share.seat.address),
         first_ranks=first_ranks,

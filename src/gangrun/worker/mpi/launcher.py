@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -33,8 +34,8 @@ def launch(gang: Gang, name: str, arguments: list[str]) -> int:
             part.program = [*_PROXY, json.dumps(_wishes(start, parts, part)), *part.program]
             # The job's folder may have another path on each node, so the seat changes into it.
             part.options = [*part.without({"wd", "wdir"}).options, ["-wdir", "/"]]
-    hydra = b"HYDRA" in subprocess.run([real, "--version"], capture_output=True, check=False).stdout
-    env = {**(_for_mpich(gang) if hydra else _for_open_mpi(gang, parts)), **os.environ}
+    version = subprocess.run([real, "--version"], capture_output=True, check=False).stdout
+    env = {**(_for_mpich(gang) if b"HYDRA" in version else _for_open_mpi(gang, parts, version)), **os.environ}
     env["PATH"] = path + os.pathsep + os.path.join(HERE, "tools")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execve(real, [name, *options.unparse(parts)], env)
@@ -55,8 +56,7 @@ def _wishes(start: dict[str, Any], parts: list[options.Part], part: options.Part
     }
 
 
-def _for_open_mpi(gang: Gang, parts: list[options.Part]) -> dict[str, str]:
-    """Version 5 translates these names of version 4."""
+def _for_open_mpi(gang: Gang, parts: list[options.Part], version: bytes) -> dict[str, str]:
     settings = {
         "orte_default_hostfile": _write_hosts(gang, "{} slots={}\n"),
         "orte_keep_fqdn_hostnames": "1",
@@ -72,12 +72,21 @@ def _for_open_mpi(gang: Gang, parts: list[options.Part]) -> dict[str, str]:
     }
     typed = [name for part in parts for name in part.values({"mca", "gmca", "prtemca"})]
     if not any("_if_exclude" in name and "btl" not in name for name in (*typed, *os.environ)):
-        settings["oob_tcp_if_include"] = ",".join(gang.interfaces)
+        settings["oob_tcp_if_include"] = gang.interface
     if not any(part.values({"bind-to", "cpu-set", "cpu-list", "rf", "rankfile"}) for part in parts):
         # It would confine a rank to one core, and every job on the node to the same ones.
         settings["hwloc_base_binding_policy"] = "none"
     root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    return {**root, **{f"OMPI_MCA_{name}": value for name, value in settings.items()}}
+    if re.search(rb"\) [1-4]\.", version):
+        return {**root, **{f"OMPI_MCA_{name}": value for name, value in settings.items()}}
+    settings["plm"] = "ssh"
+    return {**root, **{f"PRTE_MCA_{_in_version_5(name)}": value for name, value in settings.items()}}
+
+
+def _in_version_5(name: str) -> str:
+    for old, new in (("orte_", "prte_"), ("_rsh_", "_ssh_"), ("oob_tcp_", "prte_"), ("_base_", "_default_")):
+        name = name.replace(old, new)
+    return name
 
 
 def _for_mpich(gang: Gang) -> dict[str, str]:

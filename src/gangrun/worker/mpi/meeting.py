@@ -23,9 +23,8 @@ class Gang:
     key: str
     """Names the attempt."""
     address: str
-    interface: str
-    interfaces: list[str]
-    """Of all nodes."""
+    interfaces: dict[str, str]
+    """By address."""
     slots: dict[str, int]
     """By address. Nodes that share one, as on a private cluster, are one host to MPI."""
     first_slot: int
@@ -36,6 +35,10 @@ class Gang:
     command: list[str]
     scripted: bool
     """The command is a script that calls `mpirun` itself, and decides what a failure means."""
+
+    @property
+    def interface(self) -> str:
+        return self.interfaces[self.address]
 
     @classmethod
     def read(cls) -> Gang:

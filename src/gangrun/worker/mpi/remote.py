@@ -19,8 +19,11 @@ def remote_shell(gang: Gang, arguments: list[str]) -> int:
     host, *words = arguments
     if host not in gang.rank_at:
         sys.exit(f"{host} is none of the job's nodes: leave the choice of hosts to gangrun.")
-    # Open MPI's daemon looks for the stand-in too, though it never calls it.
-    script = 'export GANG_MPI_REMOTE_DIR="$GANG_MPI_DIR" PATH="$PATH:$GANG_MPI_DIR/tools"; ' + " ".join(words)
+    # Open MPI hands its own interface on to each daemon, where it may have another name.
+    ours, theirs = (f'_if_include "{gang.interfaces[address]}"' for address in (gang.address, host))
+    command = " ".join(words).replace(ours, theirs)
+    # Its daemon looks for the stand-in too, though it never calls it.
+    script = f'export GANG_MPI_REMOTE_DIR="$GANG_MPI_DIR" PATH="$PATH:$GANG_MPI_DIR/tools"; {command}'
     status, problem = run_beside(gang.rank_at[host], script)
     if problem:
         print(f"Cannot run MPI's daemon on {host}. {problem}", file=sys.stderr)

@@ -61,6 +61,8 @@ class Seat:
             _end_with(self._code)
         if self._command_code and not _stopping():
             time.sleep(_BLAME_S)
+            if not self._gang.scripted:
+                print("mpirun itself failed: see above.", file=sys.stderr, flush=True)
         _end_with(self._command_code)
 
     def _conduct(self) -> None:
