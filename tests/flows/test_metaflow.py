@@ -13,7 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 from support.cluster import job_processes, send
+from support.environments import python_with
 from support.flows import Flows
+from support.one_model import assert_one_model
 from support.waiting import until
 
 FLOW = """
@@ -260,6 +262,25 @@ def test_with_no_shared_folder_local_is_refused_and_s3_survives_a_lost_node(host
         assert task["ok"]
         assert task["stdout"] == f"[rank {rank}] on {task['gangrun-node']}\n"
     assert hosts.job(first["id"])["attempt"] == 1
+
+
+@pytest.mark.heavy
+def test_lightning_in_a_step_trains_one_model_with_two_ranks_on_each_host(hosts):
+    python = python_with("torch-family")
+    hosts.add_nodes(2, env={"VIRTUAL_ENV": str(Path(python).parents[1])})
+    hosts.copy(*(f"frameworks/{name}.py" for name in ("metaflow_digits", "lightning_digits", "digits_task")))
+    flows = Flows(hosts)
+
+    console = flows.run("metaflow_digits.py", "--no-pylint", "run")
+
+    assert_one_model(console.splitlines(), ranks=4)
+    run = flows.latest("Digits")
+    assert run["outcome"] == {"agreeing nodes": [0, 1]}
+    assert [sorted(re.findall(r"rank (\d) of 4", task["stdout"])) for task in run["tasks"]] == [
+        ["0", "1"],
+        ["2", "3"],
+    ]
+    assert hosts.job("1")["checkpoints"]
 
 
 @pytest.mark.heavy

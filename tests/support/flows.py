@@ -20,12 +20,13 @@ print(json.dumps({"tasks": facts, "outcome": run.data.outcome if run.successful 
 
 
 class Flows:
-    def __init__(self, cluster, python=sys.executable, **variables):
+    def __init__(self, cluster, **variables):
         need(find_spec("metaflow"), "Metaflow")
-        self._cluster, self._python = cluster, python
+        self._cluster = cluster
         self.env = {
             **{name: value for name, value in cluster.env.items() if not name.startswith("METAFLOW_")},
             "METAFLOW_HOME": str(cluster.root / "no-settings"),
+            "TMPDIR": str(cluster.root),  # A killed flow cannot tidy up.
             "METAFLOW_USER": "tester",
             "METAFLOW_DATASTORE_SYSROOT_LOCAL": str(cluster.project),
             # In case another checkout of gangrun is on the path too.
@@ -36,7 +37,7 @@ class Flows:
     def start(self, *words):
         cluster = self._cluster
         return subprocess.Popen(
-            [*cluster.enter("server"), "env", "-C", str(cluster.project), self._python, *words],
+            [*cluster.enter("server"), "env", "-C", str(cluster.project), sys.executable, *words],
             env=self.env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
