@@ -189,7 +189,8 @@ def test_a_stopped_gang_counts_as_failed_and_resume_runs_it_again(trio, tmp_path
     trio.gang("suspend", job)
 
     assert "it was suspended" in flows.finish(flow, ok=False)
-    assert "starts only once" in trio.gang("resume", job, check=False).stderr
+    for command in ("resume", "rerun"):
+        assert "starts only once" in trio.gang(command, job, check=False).stderr
     flows.run("flow.py", "--no-pylint", "resume")
     assert flows.latest("Demo")["outcome"] == ["whole", "whole"]
     resumed = max(trio.project.glob(".metaflow/mf.cards/Demo/runs/*"))

@@ -190,11 +190,14 @@ def test_results_are_those_of_the_attempt_that_succeeded(here):
 
 
 def test_a_value_that_cannot_be_pickled_is_named_and_trains_nothing_again(here):
-    @gangrun.job(procs=2)
-    def train():
-        return (n for n in "ab") if gangrun.info().rank else "fine"
+    class Model:
+        verdict = "fine"
 
-    job = train.submit()
+        @gangrun.job(procs=2)
+        def train(self):
+            return (n for n in "ab") if gangrun.info().rank else self.verdict
+
+    job = Model().train.submit()
 
     assert job.result() == "fine"
     with pytest.raises(gangrun.GangError, match="Rank 1 returned a generator that cannot be pickled"):

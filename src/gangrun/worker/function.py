@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Callable, Generic, TypeVar, overload
 
 import gangrun
@@ -34,6 +35,10 @@ class JobFunction(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         with fresh_start():
             return self._function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> JobFunction[..., R]:
+        """As a method, it is given its object like any other."""
+        return self if instance is None else JobFunction(MethodType(self._function, instance), self._given)
 
     def submit(self, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Queues the call, and returns at once."""

@@ -7,6 +7,7 @@ from litestar import post
 from litestar.params import JSONBody
 
 from gangrun.model.api import Rerun, Submission, Submitted
+from gangrun.model.errors import ConflictError
 from gangrun.model.spec import ArraySpec, JobSpec
 from gangrun.server.api.requests import Call, JobId, convert, services_of
 from gangrun.server.batch import no_such_job
@@ -28,6 +29,8 @@ async def rerun(request: Call, job_id: JobId, data: JSONBody[Rerun]) -> Submitte
     jobs = services.find(job_id)
     if not jobs:
         raise no_such_job(job_id)
+    if jobs[0].spec.start_once:
+        raise ConflictError(f"Job {job_id} starts only once: have what submitted it try again.")
     members = [job.array for job in jobs if job.array]
     array = ArraySpec([member.index for member in members], members[0].limit) if members else None
     spec = _changed(jobs[0].spec, data.changes)
