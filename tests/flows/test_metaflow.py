@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 from support.cluster import job_processes, send
+from support.digits_model import assert_one_model
 from support.environments import python_with
 from support.flows import Flows
-from support.one_model import assert_one_model
 from support.waiting import until
 
 FLOW = """
