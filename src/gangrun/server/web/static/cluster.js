@@ -53,7 +53,7 @@ export function clusterPage(page) {
   function draw() {
     toolbar.hidden = totals.hidden = tables.hidden = !nodes.length;
     if (!nodes.length) {
-      const advice = "A node joins with the line that `gang server` printed. The private cluster makes its nodes when a job needs them.";
+      const advice = "A node joins with the line that `gang server` printed.";
       return patch(chart, h("div.card", empty("No nodes yet", advice, "gang agent --server URL --token TOKEN")));
     }
     const names = [["", "All queues"], ...queues.map(({ name }) => [name, name])];

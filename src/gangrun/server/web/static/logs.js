@@ -56,6 +56,9 @@ export function logsTab(page, root, job) {
       const first = mine.cursor === null;
       const reply = await page.get(path, { ...selection(), cursor: mine.cursor, tail: first ? mine.tail : null });
       if (mine !== view) return;
+      taken += reply.lines.length;
+      // The job prints faster than this can show it.
+      if (following && !params.search && reply.more && taken > 3 * TAIL) return restart();
       Object.assign(mine, { cursor: reply.cursor, more: reply.more, ended: reply.ended, reading: reply.more });
       append(reply.lines);
       // A tail that came in full has, most likely, lines before it.
@@ -67,8 +70,6 @@ export function logsTab(page, root, job) {
         mine.keepFromEnd = null;
         return;
       }
-      // The job prints faster than this can show it.
-      if (following && !params.search && (taken += reply.lines.length) > MOST_LINES) return restart();
     }
     mine.reading = false;
     draw();
