@@ -29,14 +29,19 @@ export async function signOut() {
 
 /** Empty values are left out, and an array repeats its name. */
 export function query(params = {}) {
-  const pairs = Object.entries(params).flatMap(([name, values]) => [values].flat().map((value) => [name, value]));
-  const text = String(new URLSearchParams(pairs.filter(([, value]) => value != null && value !== "" && value !== false)));
+  const pairs = Object.entries(params).flatMap(([name, values]) =>
+    [values].flat().map((value) => [name, value]),
+  );
+  const text = String(
+    new URLSearchParams(pairs.filter(([, value]) => value != null && value !== "" && value !== false)),
+  );
   return text && `?${text}`;
 }
 
 export const jobPath = (id, ...rest) => ["jobs", encodeURIComponent(id), ...rest].join("/");
 
-export const downloadAddress = (path, params) => `v1/${path}${query({ ...params, [KEY_NAME]: session()?.key })}`;
+export const downloadAddress = (path, params) =>
+  `v1/${path}${query({ ...params, [KEY_NAME]: session()?.key })}`;
 
 export async function send(method, path, { params, body, signal } = {}) {
   const reply = await fetch(`v1/${path}${query(params)}`, {

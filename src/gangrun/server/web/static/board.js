@@ -17,23 +17,36 @@ export class Board {
   /** `load(name, params)` gives what a chart shows, and `changed()` hears of each choice. */
   constructor(page, root, load, changed = () => {}) {
     Object.assign(this, { page, root, changed });
-    this.#observer = new IntersectionObserver((seen) => {
-      for (const { target, isIntersecting } of seen) target.inView = isIntersecting;
-      this.#fill();
-    }, { rootMargin: "300px" });
+    this.#observer = new IntersectionObserver(
+      (seen) => {
+        for (const { target, isIntersecting } of seen) target.inView = isIntersecting;
+        this.#fill();
+      },
+      { rootMargin: "300px" },
+    );
     page.signal.addEventListener("abort", () => this.#observer.disconnect());
-    this.#fill = page.keep([], () => Promise.all([...this.#entries].map(async ([name, entry]) => {
-      const version = JSON.stringify([entry.version, page.params]);
-      if (!entry.chart.element.inView || entry.shown === version) return;
-      const [range, log] = [this.range, Boolean(page.params.log)];
-      const data = await load(name, { name, points: POINTS, start: range?.[0], end: range?.[1] });
-      entry.chart.show({ range, log, ...data });
-      entry.shown = version;
-    })), 250);
+    this.#fill = page.keep(
+      [],
+      () =>
+        Promise.all(
+          [...this.#entries].map(async ([name, entry]) => {
+            const version = JSON.stringify([entry.version, page.params]);
+            if (!entry.chart.element.inView || entry.shown === version) return;
+            const [range, log] = [this.range, Boolean(page.params.log)];
+            const data = await load(name, { name, points: POINTS, start: range?.[0], end: range?.[1] });
+            entry.chart.show({ range, log, ...data });
+            entry.shown = version;
+          }),
+        ),
+      250,
+    );
   }
 
   get range() {
-    const ends = this.page.params.steps?.match(/^(-?\d+)\.\.(-?\d+)$/)?.slice(1).map(Number);
+    const ends = this.page.params.steps
+      ?.match(/^(-?\d+)\.\.(-?\d+)$/)
+      ?.slice(1)
+      .map(Number);
     return ends?.[0] < ends?.[1] ? ends : null;
   }
 
@@ -58,7 +71,8 @@ export class Board {
     [...versions].forEach(([name, version], index) => {
       if (!this.#entries.has(name)) this.#entries.set(name, { chart: this.#chart(name) });
       const { element } = Object.assign(this.#entries.get(name), { version }).chart;
-      if (this.root.children[index] !== element) this.root.insertBefore(element, this.root.children[index] ?? null);
+      if (this.root.children[index] !== element)
+        this.root.insertBefore(element, this.root.children[index] ?? null);
     });
     this.#fill({ soon: true });
   }
@@ -74,9 +88,17 @@ export class Board {
 /** A board with the controls that every one has, followed by `extra`. */
 export function controlledBoard(page, root, load, ...extra) {
   const [grid, zoomed] = [h("div.charts"), h("div.end")];
-  const showZoom = () => patch(zoomed, board.range
-    ? h("button", { onclick: () => board.choose({ steps: null }) }, `Steps ${board.range.map((step) => figure(step)).join(" to ")}: show all`)
-    : h("span.muted.roomy", "Drag across a chart to zoom"));
+  const showZoom = () =>
+    patch(
+      zoomed,
+      board.range
+        ? h(
+            "button",
+            { onclick: () => board.choose({ steps: null }) },
+            `Steps ${board.range.map((step) => figure(step)).join(" to ")}: show all`,
+          )
+        : h("span.muted.roomy", "Drag across a chart to zoom"),
+    );
   const board = new Board(page, grid, load, showZoom);
   board.toolbar = h(
     "div.toolbar",
@@ -98,7 +120,8 @@ export async function gangLine(page, job, params, band) {
     x: step,
     y: Number(mean),
     ...(band && { low: Number(min), high: Number(max) }),
-    note: () => (ranks > 1 ? `${figure(Number(min))} to ${figure(Number(max))} over ` : "") + count(ranks, "rank"),
+    note: () =>
+      (ranks > 1 ? `${figure(Number(min))} to ${figure(Number(max))} over ` : "") + count(ranks, "rank"),
   }));
 }
 

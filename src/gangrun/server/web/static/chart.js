@@ -23,7 +23,11 @@ export class Chart {
   /** `zoom` hears of `[from, to]`, or null to see everything. */
   constructor(title, zoom) {
     this.title = title;
-    this.#plot = h("div.plot", svg("svg", { role: "img", "aria-label": `Chart of ${title}` }, this.#drawing, this.#cursor), this.#readout);
+    this.#plot = h(
+      "div.plot",
+      svg("svg", { role: "img", "aria-label": `Chart of ${title}` }, this.#drawing, this.#cursor),
+      this.#readout,
+    );
     this.element = h("section.card.chart", { "aria-label": title }, this.#head, this.#plot, this.#legend);
     patch(this.#head, h("h2", h("bdi", title)));
     patch(this.#drawing, svg("text.middle", { x: "50%", y: "50%" }, "Loading…"));
@@ -56,9 +60,16 @@ export class Chart {
     this.#data = { format: figure, ...data };
     const { lines, summary } = data;
     patch(this.#head, h("h2", h("bdi", { title: this.title }, this.title)), summary);
-    const entry = ({ label, colour }) => h("span", h("i.swatch", { style: { "--tone": colour } }), h("bdi", label));
+    const entry = ({ label, colour }) =>
+      h("span", h("i.swatch", { style: { "--tone": colour } }), h("bdi", label));
     const extra = lines.length - LEGEND_ENTRIES;
-    patch(this.#legend, (lines.length > 1 || data.named) && [lines.slice(0, LEGEND_ENTRIES).map(entry), extra > 0 && h("span", `and ${extra} more`)]);
+    patch(
+      this.#legend,
+      (lines.length > 1 || data.named) && [
+        lines.slice(0, LEGEND_ENTRIES).map(entry),
+        extra > 0 && h("span", `and ${extra} more`),
+      ],
+    );
     this.#draw();
   }
 
@@ -66,7 +77,9 @@ export class Chart {
     const { clientWidth: width, clientHeight: height } = this.#plot;
     if (!this.#data || !width) return;
     const { lines, log } = this.#data;
-    const frame = (this.#frame = lines.some((line) => line.points.length) ? makeFrame(this.#data, width, height) : null);
+    const frame = (this.#frame = lines.some((line) => line.points.length)
+      ? makeFrame(this.#data, width, height)
+      : null);
     if (!frame) {
       patch(this.#drawing, svg("text.middle", { x: width / 2, y: height / 2 }, "Nothing in this range"));
     } else {
@@ -78,7 +91,11 @@ export class Chart {
       const mark = ([value, label]) =>
         x(value) + 3 * label.length < width && svg("text.middle", { x: x(value), y: height - 6 }, label);
       const layers = lines.toSorted((a, b) => Boolean(b.faint) - Boolean(a.faint));
-      patch(this.#drawing, svg("g", frame.levels.map(level), frame.marks.map(mark)), layers.map((line) => drawLine(line, frame, log)));
+      patch(
+        this.#drawing,
+        svg("g", frame.levels.map(level), frame.marks.map(mark)),
+        layers.map((line) => drawLine(line, frame, log)),
+      );
     }
     this.#point();
   }
@@ -90,8 +107,13 @@ export class Chart {
     const { lines, format, overTime, log } = this.#data;
     const [pointerX, pointerY] = this.#pointer;
     const wanted = frame.xOf(pointerX);
-    const found = lines.filter((line) => line.points.length).map((line) => ({ line, point: nearest(line.points, wanted) }));
-    const at = nearest(found.map(({ point }) => point), wanted).x;
+    const found = lines
+      .filter((line) => line.points.length)
+      .map((line) => ({ line, point: nearest(line.points, wanted) }));
+    const at = nearest(
+      found.map(({ point }) => point),
+      wanted,
+    ).x;
     const away = ({ line, point }) => (line.faint ? Math.abs(frame.y(point.y) - pointerY) || 0 : -1);
     const close = found.filter(({ point }) => Math.abs(frame.x(point.x) - frame.x(at)) < 12);
     const kept = new Set(close.toSorted((a, b) => away(a) - away(b)).slice(0, READOUT_ROWS));
@@ -100,27 +122,43 @@ export class Chart {
     patch(
       this.#cursor,
       svg("line.cursor", { x1: frame.x(at), x2: frame.x(at), y1: TOP, y2: frame.floor }),
-      rows.filter(({ point }) => drawable(point.y, log)).map(({ line, point }) =>
-        svg("circle.dot", { cx: frame.x(point.x), cy: frame.y(point.y), r: 3.5, style: { color: line.colour } })),
-      this.#dragFrom !== null && svg("rect.drag", { x: from, width: to - from, y: TOP, height: frame.floor - TOP }),
+      rows
+        .filter(({ point }) => drawable(point.y, log))
+        .map(({ line, point }) =>
+          svg("circle.dot", {
+            cx: frame.x(point.x),
+            cy: frame.y(point.y),
+            r: 3.5,
+            style: { color: line.colour },
+          }),
+        ),
+      this.#dragFrom !== null &&
+        svg("rect.drag", { x: from, width: to - from, y: TOP, height: frame.floor - TOP }),
     );
     patch(
       this.#readout,
       h("b", overTime ? clock(at) : `Step ${figure(at, 16)}`),
       rows.map(({ line, point }) => [
-        h("div", h("i.swatch", { style: { "--tone": line.colour } }), h("bdi", line.label),
-          !overTime && point.x !== at && h("small", `at ${point.x}`), h("b", format(point.y))),
+        h(
+          "div",
+          h("i.swatch", { style: { "--tone": line.colour } }),
+          h("bdi", line.label),
+          !overTime && point.x !== at && h("small", `at ${point.x}`),
+          h("b", format(point.y)),
+        ),
         point.note && h("small", point.note()),
       ]),
     );
-    const side = frame.x(at) > frame.width / 2 ? frame.x(at) - this.#readout.offsetWidth - 12 : frame.x(at) + 12;
+    const side =
+      frame.x(at) > frame.width / 2 ? frame.x(at) - this.#readout.offsetWidth - 12 : frame.x(at) + 12;
     this.#readout.style.left = `${Math.max(0, Math.min(side, frame.width - this.#readout.offsetWidth))}px`;
   }
 }
 
 const drawable = (value, log) => Number.isFinite(value) && (!log || value > 0);
 
-const nearest = (points, x) => points.reduce((best, point) => (Math.abs(point.x - x) < Math.abs(best.x - x) ? point : best));
+const nearest = (points, x) =>
+  points.reduce((best, point) => (Math.abs(point.x - x) < Math.abs(best.x - x) ? point : best));
 
 function extent(values, otherwise) {
   if (!values.length) return otherwise;
@@ -138,7 +176,9 @@ function makeFrame({ lines, range, log, overTime, fromZero, bytes }, width, heig
   if (first === last) [first, last] = [first - 1, last + 1];
   const horizontal = (overTime ? timeAxis : stepAxis)(first, last, Math.max(2, room / 70));
   return {
-    width, left, floor,
+    width,
+    left,
+    floor,
     levels: vertical.ticks,
     marks: horizontal.ticks,
     x: (value) => +(left + horizontal.at(value) * room).toFixed(1),
@@ -161,16 +201,24 @@ function drawLine({ points, colour, faint }, { x, y, floor }, log) {
   const trace = (run, key) => run.map((point) => `${x(point.x)} ${y(point[key])}`).join("L");
   const stretches = runs(points, (point) => drawable(point.y, log));
   const bands = runs(points, (point) => drawable(point.low, log) && drawable(point.high, log));
-  const odd = new Map(points.filter((point) => !Number.isFinite(point.y)).map((point) => [Math.round(x(point.x) / 5), point]));
+  const odd = new Map(
+    points.filter((point) => !Number.isFinite(point.y)).map((point) => [Math.round(x(point.x) / 5), point]),
+  );
   const firstOdd = odd.values().next().value;
   return svg(
     "g.series",
     { class: faint && "faint", style: { color: colour } },
-    bands.length > 0 && svg("path.band", { d: bands.map((run) => `M${trace(run, "high")}L${trace(run.toReversed(), "low")}Z`).join("") }),
+    bands.length > 0 &&
+      svg("path.band", {
+        d: bands.map((run) => `M${trace(run, "high")}L${trace(run.toReversed(), "low")}Z`).join(""),
+      }),
     svg("path.line", { d: stretches.map((run) => `M${trace(run, "y")}`).join("") }),
-    stretches.filter((run) => run.length === 1 || points.length <= 12).flat()
+    stretches
+      .filter((run) => run.length === 1 || points.length <= 12)
+      .flat()
       .map((point) => svg("circle", { cx: x(point.x), cy: y(point.y), r: 2.5 })),
-    firstOdd && svg("path.odd", { d: [...odd.values()].map((point) => `M${x(point.x)} ${TOP}V${floor}`).join("") }),
+    firstOdd &&
+      svg("path.odd", { d: [...odd.values()].map((point) => `M${x(point.x)} ${TOP}V${floor}`).join("") }),
     firstOdd && !faint && svg("text.odd.middle", { x: x(firstOdd.x), y: TOP - 4 }, figure(firstOdd.y)),
   );
 }

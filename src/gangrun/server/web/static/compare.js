@@ -8,7 +8,13 @@ import { readSummaries } from "./metrics.js";
 import { badge, colour, empty, jobAddress, table, toggle } from "./widgets.js";
 
 const MOST_JOBS = 10;
-const COLUMNS = [["Job", "title"], ["State"], ["Command", "wide"], ["Size", "roomy tight"], ["Ran", "number roomy"]];
+const COLUMNS = [
+  ["Job", "title"],
+  ["State"],
+  ["Command", "wide"],
+  ["Size", "roomy tight"],
+  ["Ran", "number roomy"],
+];
 
 export function comparePage(page) {
   const ids = [...new Set(page.params.jobs?.split(",").filter(Boolean))].slice(0, MOST_JOBS);
@@ -16,38 +22,60 @@ export function comparePage(page) {
   page.root.append(h("div.heading", h("h1", "Compare")));
   page.listen(ids);
   if (!ids.length) {
-    return page.root.append(h("div.card", empty("No jobs are chosen", h("a", { href: "#/jobs" }, "Tick some in the list of jobs"))));
+    return page.root.append(
+      h("div.card", empty("No jobs are chosen", h("a", { href: "#/jobs" }, "Tick some in the list of jobs"))),
+    );
   }
   let [jobs, summaries] = [[], []];
   const list = page.root.appendChild(h("section.card.flush", { hidden: true }));
   const load = async (name, asked) => {
-    const line = async (job, index) => summaries[index].has(name) && {
-      label: `${job.id} ${job.name}`,
-      colour: colour(index),
-      points: await gangLine(page, job.id, asked, page.params.band),
-    };
+    const line = async (job, index) =>
+      summaries[index].has(name) && {
+        label: `${job.id} ${job.name}`,
+        colour: colour(index),
+        points: await gangLine(page, job.id, asked, page.params.band),
+      };
     return { lines: (await Promise.all(jobs.map(line))).filter(Boolean), named: true };
   };
-  const board = controlledBoard(page, page.root, load, toggle("Min–max band", page.params.band, (band) => board.choose({ band })));
+  const board = controlledBoard(
+    page,
+    page.root,
+    load,
+    toggle("Min–max band", page.params.band, (band) => board.choose({ band })),
+  );
   const notice = page.root.appendChild(h("div"));
 
-  page.keep(["cluster", "metrics"], async () => {
-    [jobs, summaries] = await Promise.all([
-      Promise.all(ids.map((id) => page.get(jobPath(id)))),
-      Promise.all(ids.map((id) => readSummaries(page, id))),
-    ]);
-    const names = [...new Set(summaries.flatMap((found) => [...found.keys()]))].sort(byInterest);
-    list.hidden = false;
-    board.toolbar.hidden = !names.length;
-    patch(list, table(COLUMNS, jobs.map(row)));
-    patch(notice, !names.length && h("div.card", empty("No metrics", "None of these jobs has logged any.")));
-    board.show(names.map((name) => [name, summaries.map((found) => found.get(name))]));
-  }, 2000);
+  page.keep(
+    ["cluster", "metrics"],
+    async () => {
+      [jobs, summaries] = await Promise.all([
+        Promise.all(ids.map((id) => page.get(jobPath(id)))),
+        Promise.all(ids.map((id) => readSummaries(page, id))),
+      ]);
+      const names = [...new Set(summaries.flatMap((found) => [...found.keys()]))].sort(byInterest);
+      list.hidden = false;
+      board.toolbar.hidden = !names.length;
+      patch(list, table(COLUMNS, jobs.map(row)));
+      patch(
+        notice,
+        !names.length && h("div.card", empty("No metrics", "None of these jobs has logged any.")),
+      );
+      board.show(names.map((name) => [name, summaries.map((found) => found.get(name))]));
+    },
+    2000,
+  );
 }
 
 function row(job, index) {
   return [
-    h("a", { href: jobAddress(job.id) }, h("i.swatch", { style: { "--tone": colour(index) } }), h("span.id", job.id), " ", h("bdi", job.name)),
+    h(
+      "a",
+      { href: jobAddress(job.id) },
+      h("i.swatch", { style: { "--tone": colour(index) } }),
+      h("span.id", job.id),
+      " ",
+      h("bdi", job.name),
+    ),
     badge(job.state),
     h("code.clamp", shellWords(job.spec.command)),
     askedSize(job),

@@ -37,7 +37,8 @@ export function figure(value, digits = 4) {
   if (value && (magnitude < 1e-3 || magnitude >= 1e9)) {
     return Number(value.toPrecision(digits)).toExponential().replace("+", "");
   }
-  const precision = magnitude >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits };
+  const precision =
+    magnitude >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits };
   return (value || 0).toLocaleString("en-US", precision);
 }
 
@@ -47,14 +48,20 @@ export function some(names, most = 6) {
   return names.slice(0, most).join(", ") + (names.length > most ? ` and ${names.length - most} more` : "");
 }
 
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1) + (/[.?!]$/.test(text) ? "" : ".");
+export const sentence = (text) =>
+  text.charAt(0).toUpperCase() + text.slice(1) + (/[.?!]$/.test(text) ? "" : ".");
 
 export function shellWords(words) {
-  return words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
+  return words
+    .map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`))
+    .join(" ");
 }
 
 export function askedSize(job) {
-  const nodes = job.min_nodes === job.max_nodes ? count(job.min_nodes, "node") : `${job.min_nodes}–${job.max_nodes} nodes`;
+  const nodes =
+    job.min_nodes === job.max_nodes
+      ? count(job.min_nodes, "node")
+      : `${job.min_nodes}–${job.max_nodes} nodes`;
   if (!job.gpus) return nodes;
   return `${nodes} × ${job.gpus === "all" ? "all GPUs" : count(job.gpus, "GPU")}`;
 }

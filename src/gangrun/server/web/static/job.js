@@ -19,7 +19,8 @@ const TABS = {
 
 export function jobPage(page, id, tab = "") {
   const [head, body, missing] = [h("div.heading.job"), h("div.tab"), h("div")];
-  const link = ([name, [title]]) => h("a", { href: jobAddress(id, name), "aria-current": name === tab && "page" }, title);
+  const link = ([name, [title]]) =>
+    h("a", { href: jobAddress(id, name), "aria-current": name === tab && "page" }, title);
   page.title = `Job ${id}`;
   const tabs = h("nav.tabs", { "aria-label": "Job" }, Object.entries(TABS).map(link));
   page.root.append(head, tabs, body, missing);
@@ -50,7 +51,8 @@ function actions(job, signal, refresh) {
   const ended = !["queued", "running"].includes(job.state);
   const post = (verb, body) => call("POST", jobPath(job.id, verb), { body });
   const button = (label, question, act) => {
-    const onclick = () => confirm({ title: `${label} job ${job.id}?`, verb: label, signal, ...question }, act);
+    const onclick = () =>
+      confirm({ title: `${label} job ${job.id}?`, verb: label, signal, ...question }, act);
     return h("button", { class: question.danger && "danger", onclick }, label);
   };
   const steer = (verb, body) => post(verb, body).then(() => refresh());
@@ -61,23 +63,44 @@ function actions(job, signal, refresh) {
   const key = String(crypto.getRandomValues(new Uint32Array(4)));
   return [
     (job.pause || (ended && job.state !== "succeeded")) &&
-      button("Resume", {
-        text: `It joins the queue again${saved ? `, and goes on from step ${saved.step}` : ""}.`,
-        fields: outOfTime && h("label.entry", "Hours of running time, from now",
-          h("input", { name: "hours", type: "number", min: 0.001, step: "any", required: true })),
-      }, ({ hours }) => steer("resume", { time_s: hours ? hours * 3600 : null })),
-    !ended && !job.pause &&
-      button("Suspend", { text: `${running ? `${grace} ` : ""}It holds no nodes until it is resumed.` }, () => steer("suspend")),
-    button("Resubmit", { text: "A new job starts from the beginning, with the same code and options." }, async () => {
-      const { jobs } = await post("rerun", { user: session().user, key });
-      location.hash = jobAddress(jobs[0]);
-    }),
+      button(
+        "Resume",
+        {
+          text: `It joins the queue again${saved ? `, and goes on from step ${saved.step}` : ""}.`,
+          fields:
+            outOfTime &&
+            h(
+              "label.entry",
+              "Hours of running time, from now",
+              h("input", { name: "hours", type: "number", min: 0.001, step: "any", required: true }),
+            ),
+        },
+        ({ hours }) => steer("resume", { time_s: hours ? hours * 3600 : null }),
+      ),
     !ended &&
-      button("Cancel", {
-        verb: "Cancel job",
-        danger: true,
-        text: running ? grace : "It leaves the queue.",
-        fields: running && h("label.toggle", h("input", { type: "checkbox", name: "now" }), "Kill them at once"),
-      }, ({ now }) => steer("cancel", { now: Boolean(now) })),
+      !job.pause &&
+      button("Suspend", { text: `${running ? `${grace} ` : ""}It holds no nodes until it is resumed.` }, () =>
+        steer("suspend"),
+      ),
+    button(
+      "Resubmit",
+      { text: "A new job starts from the beginning, with the same code and options." },
+      async () => {
+        const { jobs } = await post("rerun", { user: session().user, key });
+        location.hash = jobAddress(jobs[0]);
+      },
+    ),
+    !ended &&
+      button(
+        "Cancel",
+        {
+          verb: "Cancel job",
+          danger: true,
+          text: running ? grace : "It leaves the queue.",
+          fields:
+            running && h("label.toggle", h("input", { type: "checkbox", name: "now" }), "Kill them at once"),
+        },
+        ({ now }) => steer("cancel", { now: Boolean(now) }),
+      ),
   ];
 }

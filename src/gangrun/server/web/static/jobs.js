@@ -9,15 +9,27 @@ const PAGE = 100;
 const MOST_COMPARED = 10;
 const STATES = ["running", "queued", "succeeded", "failed", "cancelled"];
 const COLUMNS = [
-  ["", "pick"], ["Job", "title"], ["State"], ["Status", "status"], ["User", "wide"], ["Queue", "wide"],
-  ["Size", "wide tight"], ["Ran", "number roomy"], ["Submitted", "number wide"],
+  ["", "pick"],
+  ["Job", "title"],
+  ["State"],
+  ["Status", "status"],
+  ["User", "wide"],
+  ["Queue", "wide"],
+  ["Size", "wide tight"],
+  ["Ran", "number roomy"],
+  ["Submitted", "number wide"],
 ];
 
 export function jobsPage(page) {
   const { params } = page;
   const picked = new Set();
   let [jobs, queues, limit, fetchedAt] = [null, [], PAGE, 0];
-  const [head, states, queue, list] = [h("div.heading"), h("div.slot"), h("div.slot"), h("section.card.flush")];
+  const [head, states, queue, list] = [
+    h("div.heading"),
+    h("div.slot"),
+    h("div.slot"),
+    h("section.card.flush"),
+  ];
   const choose = (name) => (value) => {
     page.remember({ [name]: value });
     limit = PAGE;
@@ -44,14 +56,25 @@ export function jobsPage(page) {
       head,
       h("h1", "Jobs"),
       jobs && h("span.muted", `${figure(total("running"))} running, ${figure(total("queued"))} queued`),
-      h("button.end", { disabled: picked.size < 2, onclick: compare, title: "Tick two or more jobs" },
-        picked.size ? `Compare ${picked.size}` : "Compare"),
+      h(
+        "button.end",
+        { disabled: picked.size < 2, onclick: compare, title: "Tick two or more jobs" },
+        picked.size ? `Compare ${picked.size}` : "Compare",
+      ),
     );
     const capital = (word) => word[0].toUpperCase() + word.slice(1);
     const choices = [["", "All"], ...STATES.map((state) => [state, capital(state)])];
     patch(states, segments("State", choices, params.state ?? "", choose("state")));
     const names = new Set([...queues.map(({ name }) => name), params.queue].filter(Boolean));
-    patch(queue, select("Queue", [["", "All queues"], ...[...names].map((name) => [name, name])], params.queue, choose("queue")));
+    patch(
+      queue,
+      select(
+        "Queue",
+        [["", "All queues"], ...[...names].map((name) => [name, name])],
+        params.queue,
+        choose("queue"),
+      ),
+    );
     list.hidden = !jobs;
     if (jobs) patch(list, jobs.length ? rows() : nothing());
   }
@@ -102,8 +125,10 @@ async function findJobs(page, limit) {
   const filters = { state, queue, user, limit };
   const lists = [page.get("jobs", { ...filters, name: search && containing(search) })];
   if (/^\d+(\.\d+)?$/.test(search)) {
-    const fits = (job) => Object.entries({ state, queue, user }).every(([key, value]) => !value || job[key] === value);
-    const asArray = (error) => (error.status === 404 ? page.get("jobs", { ...filters, array: search }) : Promise.reject(error));
+    const fits = (job) =>
+      Object.entries({ state, queue, user }).every(([key, value]) => !value || job[key] === value);
+    const asArray = (error) =>
+      error.status === 404 ? page.get("jobs", { ...filters, array: search }) : Promise.reject(error);
     lists.unshift(page.get(jobPath(search)).then((job) => [job].filter(fits), asArray));
   }
   return [...new Map((await Promise.all(lists)).flat().map((job) => [job.id, job])).values()];
@@ -112,7 +137,9 @@ async function findJobs(page, limit) {
 /** A shell pattern for names that hold this text, in any case. */
 function containing(text) {
   const letter = (one) => {
-    const cases = new Set([one, one.toLowerCase(), one.toUpperCase()].filter((form) => [...form].length === 1));
+    const cases = new Set(
+      [one, one.toLowerCase(), one.toUpperCase()].filter((form) => [...form].length === 1),
+    );
     return cases.size > 1 || "*?[".includes(one) ? `[${[...cases].join("")}]` : one;
   };
   return `*${[...text].map(letter).join("")}*`;

@@ -13,9 +13,17 @@ const LISTED_RANKS = 128;
 
 export function logsTab(page, root, job) {
   const { params } = page;
-  const [filters, controls, above, lines, below] = [h("div.slot"), h("div.slot"), h("div.edge"), h("div"), h("div.edge")];
+  const [filters, controls, above, lines, below] = [
+    h("div.slot"),
+    h("div.slot"),
+    h("div.edge"),
+    h("div"),
+    h("div.edge"),
+  ];
   const pane = h("div.log", { tabindex: 0, role: "region", "aria-label": "Log" }, above, lines, below);
-  const search = field("input.grow", "Search the whole log", params.search, (text) => choose({ search: text }));
+  const search = field("input.grow", "Search the whole log", params.search, (text) =>
+    choose({ search: text }),
+  );
   root.append(h("div.toolbar", search, filters, controls), pane);
   const path = jobPath(job.id, "logs");
   const selection = () => ({ rank: params.rank, attempt: params.attempt, search: params.search });
@@ -50,30 +58,43 @@ export function logsTab(page, root, job) {
   }
 
   begin();
-  const read = page.keep(["logs"], async () => {
-    const mine = view;
-    for (let taken = 0; following || mine.room > 0; ) {
-      const first = mine.cursor === null;
-      const reply = await page.get(path, { ...selection(), cursor: mine.cursor, tail: first ? mine.tail : null });
-      if (mine !== view) return;
-      taken += reply.lines.length;
-      // The job prints faster than this can show it.
-      if (following && !params.search && reply.more && taken > 3 * TAIL) return restart();
-      Object.assign(mine, { cursor: reply.cursor, more: reply.more, ended: reply.ended, reading: reply.more });
-      append(reply.lines);
-      // A tail that came in full has, most likely, lines before it.
-      if (!reply.more && mine.tail) [mine.cut, mine.tail] = [mine.cut || mine.shown >= mine.tail, null];
-      draw();
-      if (mine.keepFromEnd) pane.scrollTop = pane.scrollHeight - mine.keepFromEnd;
-      if (following) pane.scrollTop = pane.scrollHeight;
-      if (!reply.more) {
-        mine.keepFromEnd = null;
-        return;
+  const read = page.keep(
+    ["logs"],
+    async () => {
+      const mine = view;
+      for (let taken = 0; following || mine.room > 0;) {
+        const first = mine.cursor === null;
+        const reply = await page.get(path, {
+          ...selection(),
+          cursor: mine.cursor,
+          tail: first ? mine.tail : null,
+        });
+        if (mine !== view) return;
+        taken += reply.lines.length;
+        // The job prints faster than this can show it.
+        if (following && !params.search && reply.more && taken > 3 * TAIL) return restart();
+        Object.assign(mine, {
+          cursor: reply.cursor,
+          more: reply.more,
+          ended: reply.ended,
+          reading: reply.more,
+        });
+        append(reply.lines);
+        // A tail that came in full has, most likely, lines before it.
+        if (!reply.more && mine.tail) [mine.cut, mine.tail] = [mine.cut || mine.shown >= mine.tail, null];
+        draw();
+        if (mine.keepFromEnd) pane.scrollTop = pane.scrollHeight - mine.keepFromEnd;
+        if (following) pane.scrollTop = pane.scrollHeight;
+        if (!reply.more) {
+          mine.keepFromEnd = null;
+          return;
+        }
       }
-    }
-    mine.reading = false;
-    draw();
-  }, 250);
+      mine.reading = false;
+      draw();
+    },
+    250,
+  );
 
   function append(fresh) {
     for (const line of fresh) {
@@ -124,33 +145,66 @@ export function logsTab(page, root, job) {
 
   function draw() {
     const ranks = Math.max(0, ...job.attempts.map((attempt) => attempt.world_size));
-    const numbered = (word, first, length) => [["", `All ${word.toLowerCase()}s`], ...Array.from({ length }, (_, index) => [first + index, `${word} ${first + index}`])];
+    const numbered = (word, first, length) => [
+      ["", `All ${word.toLowerCase()}s`],
+      ...Array.from({ length }, (_, index) => [first + index, `${word} ${first + index}`]),
+    ];
     patch(
       filters,
       ranks > LISTED_RANKS
-        ? h("input.short", { type: "number", min: 0, max: ranks - 1, placeholder: "All ranks", "aria-label": "Rank",
-            value: params.rank, onchange: (event) => choose({ rank: event.target.value }) })
+        ? h("input.short", {
+            type: "number",
+            min: 0,
+            max: ranks - 1,
+            placeholder: "All ranks",
+            "aria-label": "Rank",
+            value: params.rank,
+            onchange: (event) => choose({ rank: event.target.value }),
+          })
         : select("Rank", numbered("Rank", 0, ranks), params.rank, (rank) => choose({ rank })),
-      select("Attempt", numbered("Attempt", 1, job.attempt), params.attempt, (attempt) => choose({ attempt })),
+      select("Attempt", numbered("Attempt", 1, job.attempt), params.attempt, (attempt) =>
+        choose({ attempt }),
+      ),
     );
     const move = (where) => (where === "start" ? restart({ fromStart: true }) : follow(!following));
     patch(
       controls,
-      segments("Position", [["start", "Start"], ["end", job.ended_at === null ? "Follow" : "End"]], following ? "end" : "", move),
+      segments(
+        "Position",
+        [
+          ["start", "Start"],
+          ["end", job.ended_at === null ? "Follow" : "End"],
+        ],
+        following ? "end" : "",
+        move,
+      ),
       h("a.button", { href: downloadAddress(`${path}/text`, selection()), download: true }, "Download"),
     );
-    patch(above, view.cut && (view.shown < MOST_LINES - 2 * TAIL && !params.search
-      ? h("button", { onclick: earlier }, "Show earlier lines")
-      : "For earlier lines, read from the start, search, or download."));
+    patch(
+      above,
+      view.cut &&
+        (view.shown < MOST_LINES - 2 * TAIL && !params.search
+          ? h("button", { onclick: earlier }, "Show earlier lines")
+          : "For earlier lines, read from the start, search, or download."),
+    );
     patch(below, ending());
   }
 
   function ending() {
-    if (view.reading) return params.search && view.cursor ? `Searched ${size(view.cursor)} so far…` : view.shown ? null : "Reading…";
-    if (view.more || (view.room <= 0 && !view.ended)) return h("button", { onclick: () => ((view.room = TAIL), read()) }, "Show more lines");
-    if (view.shown) return params.search ? `${count(view.shown, "matching line")}${view.cut ? " shown" : ""}` : null;
+    if (view.reading)
+      return params.search && view.cursor
+        ? `Searched ${size(view.cursor)} so far…`
+        : view.shown
+          ? null
+          : "Reading…";
+    if (view.more || (view.room <= 0 && !view.ended))
+      return h("button", { onclick: () => ((view.room = TAIL), read()) }, "Show more lines");
+    if (view.shown)
+      return params.search ? `${count(view.shown, "matching line")}${view.cut ? " shown" : ""}` : null;
     if (params.search) return empty("No line matches", "The search is for plain text, in any case.");
-    return view.ended ? empty("Nothing was printed", "The job has ended.") : empty("Nothing printed yet", "Lines appear here as they come.");
+    return view.ended
+      ? empty("Nothing was printed", "The job has ended.")
+      : empty("Nothing printed yet", "Lines appear here as they come.");
   }
 
   return (latest) => {
@@ -165,7 +219,17 @@ function row({ time, attempt, node, rank, stream, text }, search, divided) {
     "div.line",
     { class: `${stream}${divided ? " divided" : ""}` },
     h("time", { title: clock(time) }, second(time)),
-    h("span.source", { title: `Attempt ${attempt}${node ? `, on ${node}` : ""}`, style: rank !== null && { color: colour(rank) } }, source),
-    h("span.text", terminalText(stream === "gang" && node && !text.includes(node) ? `${node}: ${text}` : text, search)),
+    h(
+      "span.source",
+      {
+        title: `Attempt ${attempt}${node ? `, on ${node}` : ""}`,
+        style: rank !== null && { color: colour(rank) },
+      },
+      source,
+    ),
+    h(
+      "span.text",
+      terminalText(stream === "gang" && node && !text.includes(node) ? `${node}: ${text}` : text, search),
+    ),
   );
 }

@@ -36,7 +36,8 @@ const shell = {
     shell.contact("off");
     byId("sign-out").hidden = true;
     document.title = "Sign in · gangrun";
-    const advice = why ?? "Run this in a terminal that is logged in to the cluster. It opens the dashboard, signed in.";
+    const advice =
+      why ?? "Run this in a terminal that is logged in to the cluster. It opens the dashboard, signed in.";
     main.append(empty("Sign in from your terminal", advice, "gang ui"));
   },
 };
@@ -85,7 +86,8 @@ async function route() {
 }
 
 const systemDark = matchMedia("(prefers-color-scheme: dark)");
-const isDark = () => (localStorage.getItem("gangrun theme") ?? (systemDark.matches ? "dark" : "light")) === "dark";
+const isDark = () =>
+  (localStorage.getItem("gangrun theme") ?? (systemDark.matches ? "dark" : "light")) === "dark";
 
 function showTheme() {
   document.documentElement.style.colorScheme = localStorage.getItem("gangrun theme") ?? "";

@@ -12,7 +12,7 @@ export function metricsTab(page, root, job) {
   const { params } = page;
   let summaries = new Map();
   const worldSize = () => Math.max(0, ...job.attempts.map((attempt) => attempt.world_size));
-  const ranks = () => parseRanks(params.each ? `0-${worldSize()}` : params.ranks ?? "", worldSize());
+  const ranks = () => parseRanks(params.each ? `0-${worldSize()}` : (params.ranks ?? ""), worldSize());
   const load = async (name, asked) => {
     const line = async (rank) => {
       const { points } = await page.get(jobPath(job.id, "metrics", "rank"), { ...asked, rank });
@@ -24,20 +24,37 @@ export function metricsTab(page, root, job) {
     return { lines, summary: latest(summaries.get(name)) };
   };
   const board = controlledBoard(
-    page, root, load,
+    page,
+    root,
+    load,
     toggle("Min–max band", !params.plain, (band) => board.choose({ plain: !band })),
-    toggle(worldSize() > MOST_RANKS ? `First ${MOST_RANKS} ranks` : "Each rank", params.each, (each) => board.choose({ each })),
-    field("input.short", "Ranks to draw", params.ranks, (text) => board.choose({ ranks: text }), "Ranks: 0, 2-3"),
+    toggle(worldSize() > MOST_RANKS ? `First ${MOST_RANKS} ranks` : "Each rank", params.each, (each) =>
+      board.choose({ each }),
+    ),
+    field(
+      "input.short",
+      "Ranks to draw",
+      params.ranks,
+      (text) => board.choose({ ranks: text }),
+      "Ranks: 0, 2-3",
+    ),
   );
   const notice = root.appendChild(h("div"));
   const refresh = page.keep(["metrics"], async () => {
     summaries = await readSummaries(page, job.id);
     board.toolbar.hidden = !summaries.size;
-    patch(notice, !summaries.size && h("div.card", empty(
-      job.ended_at === null ? "No metrics yet" : "This job logged no metrics",
-      "Log them from any rank. No barrier is needed.",
-      'gangrun.log({"loss": loss}, step=step)',
-    )));
+    patch(
+      notice,
+      !summaries.size &&
+        h(
+          "div.card",
+          empty(
+            job.ended_at === null ? "No metrics yet" : "This job logged no metrics",
+            "Log them from any rank. No barrier is needed.",
+            'gangrun.log({"loss": loss}, step=step)',
+          ),
+        ),
+    );
     board.show([...summaries]);
   });
   return (view) => {
@@ -61,7 +78,9 @@ export function leadingCharts(page, root, job) {
 
 export async function readSummaries(page, job) {
   const summaries = await page.get(jobPath(job, "metrics"));
-  return new Map(summaries.sort((a, b) => byInterest(a.name, b.name)).map((summary) => [summary.name, summary]));
+  return new Map(
+    summaries.sort((a, b) => byInterest(a.name, b.name)).map((summary) => [summary.name, summary]),
+  );
 }
 
 async function meanLine(page, job, asked, band) {
@@ -69,14 +88,18 @@ async function meanLine(page, job, asked, band) {
 }
 
 function latest(summary) {
-  return summary && h("span.latest", h("b", figure(Number(summary.last.mean))), ` at step ${figure(summary.last.step)}`);
+  return (
+    summary &&
+    h("span.latest", h("b", figure(Number(summary.last.mean))), ` at step ${figure(summary.last.step)}`)
+  );
 }
 
 /** From text like `0, 2-3`. */
 function parseRanks(text, worldSize) {
   const ranks = new Set();
   for (const [, first, last = first] of text.matchAll(/(\d+)(?:\s*[-–]\s*(\d+))?/g)) {
-    for (let rank = +first; rank <= +last && rank < worldSize && ranks.size < MOST_RANKS; rank++) ranks.add(rank);
+    for (let rank = +first; rank <= +last && rank < worldSize && ranks.size < MOST_RANKS; rank++)
+      ranks.add(rank);
   }
   return [...ranks];
 }

@@ -9,22 +9,42 @@ import { badge, card, jobAddress, jobLink, joined, prose, table, tone } from "./
 
 const ATTEMPTS_SHOWN = 8;
 const DENSE_RANKS = 64;
-const TIMES = [["queued", "Queued"], ["preparing", "Preparing"], ["training", "Training"], ["lost", "Lost to restarts"]];
+const TIMES = [
+  ["queued", "Queued"],
+  ["preparing", "Preparing"],
+  ["training", "Training"],
+  ["lost", "Lost to restarts"],
+];
 
 export function overviewTab(page, root, job) {
   const [top, left, charts, right] = [h("div"), h("div.stack"), h("div.charts"), h("div.stack")];
   root.append(top, h("div.columns", h("div.stack", left, charts), right));
-  let [fetchedAt, chosen, allAttempts, why, ranks, goodput, stragglers] = [now(), null, false, null, [], null, []];
+  let [fetchedAt, chosen, allAttempts, why, ranks, goodput, stragglers] = [
+    now(),
+    null,
+    false,
+    null,
+    [],
+    null,
+    [],
+  ];
   const get = (path, params) => page.get(jobPath(job.id, path), params);
 
   const refreshRanks = page.keep(["cluster"], async () => {
-    [ranks, why] = await Promise.all([get("ranks", { attempt: chosen }), job.state === "queued" ? get("why") : null]);
+    [ranks, why] = await Promise.all([
+      get("ranks", { attempt: chosen }),
+      job.state === "queued" ? get("why") : null,
+    ]);
     draw();
   });
-  const refreshFigures = page.keep(["cluster"], async () => {
-    [goodput, stragglers] = await Promise.all([get("goodput"), get("stragglers")]);
-    draw();
-  }, 2000);
+  const refreshFigures = page.keep(
+    ["cluster"],
+    async () => {
+      [goodput, stragglers] = await Promise.all([get("goodput"), get("stragglers")]);
+      draw();
+    },
+    2000,
+  );
   // These two move with the clock, and no event tells of that.
   page.every(5000, () => job.ended_at === null && refreshFigures());
   page.every(1000, draw);
@@ -37,32 +57,59 @@ export function overviewTab(page, root, job) {
     patch(
       left,
       card("Attempts", job.attempts.length ? attempts(shown) : h("p.muted", "It has not started yet.")),
-      ranks.length > 0 && card(job.attempt > 1 ? `Ranks of attempt ${shown}` : "Ranks",
-        rankGrid(job, shown, ranks, shown === job.attempt ? stragglers : [])),
+      ranks.length > 0 &&
+        card(
+          job.attempt > 1 ? `Ranks of attempt ${shown}` : "Ranks",
+          rankGrid(job, shown, ranks, shown === job.attempt ? stragglers : []),
+        ),
     );
-    patch(right, card("Goodput", goodput && timeSpent(goodput)), card("Checkpoints", checkpoints(job)), card("Details", details(job)));
+    patch(
+      right,
+      card("Goodput", goodput && timeSpent(goodput)),
+      card("Checkpoints", checkpoints(job)),
+      card("Details", details(job)),
+    );
   }
 
   function attempts(shown) {
-    const columns = [["#", "pick"], ["Started", "tight roomy"], ["Ran", "number"], ["Nodes", "nodes wide"], ["From step", "number"], ["Outcome"]];
+    const columns = [
+      ["#", "pick"],
+      ["Started", "tight roomy"],
+      ["Ran", "number"],
+      ["Nodes", "nodes wide"],
+      ["From step", "number"],
+      ["Outcome"],
+    ];
     const row = (attempt) => [
-      h("button.round", {
-        "aria-pressed": String(attempt.number === shown),
-        title: "Show its ranks",
-        onclick: () => ((chosen = attempt.number === job.attempt ? null : attempt.number), refreshRanks()),
-      }, attempt.number),
+      h(
+        "button.round",
+        {
+          "aria-pressed": String(attempt.number === shown),
+          title: "Show its ranks",
+          onclick: () => ((chosen = attempt.number === job.attempt ? null : attempt.number), refreshRanks()),
+        },
+        attempt.number,
+      ),
       attempt.started_at === null ? "–" : clock(attempt.started_at),
       attempt.started_at === null ? "–" : duration((attempt.ended_at ?? now()) - attempt.started_at),
       some(attempt.nodes, 4),
       attempt.resumed_step === null ? "–" : figure(attempt.resumed_step),
       attempt.ended_at === null
         ? badge(attempt.phase)
-        : h("div.clamp", { title: attempt.reason, class: attempt.cause && "problem" }, prose(attempt.reason ?? "ended")),
+        : h(
+            "div.clamp",
+            { title: attempt.reason, class: attempt.cause && "problem" },
+            prose(attempt.reason ?? "ended"),
+          ),
     ];
     const earlier = allAttempts ? 0 : Math.max(0, job.attempts.length - ATTEMPTS_SHOWN);
     return [
       table(columns, job.attempts.slice(earlier).reverse().map(row)),
-      earlier > 0 && h("div.more", h("button", { onclick: () => ((allAttempts = true), draw()) }, `Show ${earlier} earlier`)),
+      earlier > 0 &&
+        h(
+          "div.more",
+          h("button", { onclick: () => ((allAttempts = true), draw()) }, `Show ${earlier} earlier`),
+        ),
     ];
   }
 
@@ -77,47 +124,78 @@ export function overviewTab(page, root, job) {
 function rankGrid(job, attempt, ranks, stragglers) {
   const slow = new Map(stragglers.map(({ rank, message }) => [rank, message]));
   const marked = ranks.map((view) =>
-    slow.has(view.rank) && view.state === "running" ? { ...view, state: "slow", message: slow.get(view.rank) } : view);
+    slow.has(view.rank) && view.state === "running"
+      ? { ...view, state: "slow", message: slow.get(view.rank) }
+      : view,
+  );
   const word = (state) => state.replace("_", "-");
   const shade = (state) => (state === "knock_on" ? "wait" : tone(state));
   const cell = ({ rank, state, message }) => {
     const title = `Rank ${rank}: ${word(state)}${message ? `\n${message}` : ""}`;
-    return h("a.rank", { class: shade(state), href: jobAddress(job.id, "logs", { rank, attempt }), title, "aria-label": title }, rank);
+    return h(
+      "a.rank",
+      {
+        class: shade(state),
+        href: jobAddress(job.id, "logs", { rank, attempt }),
+        title,
+        "aria-label": title,
+      },
+      rank,
+    );
   };
   const node = ([name, views]) => h("div.host", h("span", name), h("div", views.map(cell)));
-  const key = ([state, views]) => h("span", h("i.swatch", { class: shade(state) }), `${views.length} ${word(state)}`);
+  const key = ([state, views]) =>
+    h("span", h("i.swatch", { class: shade(state) }), `${views.length} ${word(state)}`);
   return [
-    h("div.ranks", { class: ranks.length > DENSE_RANKS && "dense" }, [...Map.groupBy(marked, (view) => view.node)].map(node)),
+    h(
+      "div.ranks",
+      { class: ranks.length > DENSE_RANKS && "dense" },
+      [...Map.groupBy(marked, (view) => view.node)].map(node),
+    ),
     h("div.legend", [...Map.groupBy(marked, (view) => view.state)].map(key)),
   ];
 }
 
 function timeSpent(goodput) {
   const seconds = (kind) => goodput[`${kind}_s`];
-  const part = ([kind, label]) => h("i", { class: kind, title: label, style: { "flex-grow": seconds(kind) * 1000 } });
+  const part = ([kind, label]) =>
+    h("i", { class: kind, title: label, style: { "flex-grow": seconds(kind) * 1000 } });
   return [
     goodput.share === null
       ? h("p.muted", "It has held no nodes yet.")
       : h("p.share", h("b", `${Math.round(goodput.share * 100)}%`), " of its time on nodes went to training"),
     h("div.spent", TIMES.filter(([kind]) => seconds(kind) > 0).map(part)),
-    h("dl.times", TIMES.map(([kind, label]) => h("div", h("dt", h("i.swatch", { class: kind }), label), h("dd", duration(seconds(kind)))))),
+    h(
+      "dl.times",
+      TIMES.map(([kind, label]) =>
+        h("div", h("dt", h("i.swatch", { class: kind }), label), h("dd", duration(seconds(kind)))),
+      ),
+    ),
   ];
 }
 
 function checkpoints(job) {
-  if (!job.checkpoints.length) return h("p.muted", "None. A job saves them with ", h("code", "gangrun.checkpoint(step)"), ".");
+  if (!job.checkpoints.length)
+    return h("p.muted", "None. A job saves them with ", h("code", "gangrun.checkpoint(step)"), ".");
   const row = (saved) => [
     [figure(saved.step), saved.damage && h("span.tag.problem", { title: saved.damage }, "damaged")],
     saved.attempt,
     size(saved.size),
     h("span", { title: clock(saved.committed_at) }, ago(saved.committed_at)),
   ];
-  return table([["Step"], ["Attempt", "number"], ["Size", "number"], ["Saved", "number"]], job.checkpoints.toReversed().map(row));
+  return table(
+    [["Step"], ["Attempt", "number"], ["Size", "number"], ["Saved", "number"]],
+    job.checkpoints.toReversed().map(row),
+  );
 }
 
 function details(job) {
   const { spec } = job;
-  const each = [spec.procs && count(spec.procs, "rank"), spec.cpus && count(spec.cpus, "CPU"), spec.mem_bytes && size(spec.mem_bytes)];
+  const each = [
+    spec.procs && count(spec.procs, "rank"),
+    spec.cpus && count(spec.cpus, "CPU"),
+    spec.mem_bytes && size(spec.mem_bytes),
+  ];
   const facts = {
     Command: h("code", shellWords(spec.command)),
     User: h("bdi", job.user),
@@ -125,7 +203,9 @@ function details(job) {
     Size: askedSize(job),
     "Each node": each.filter(Boolean).join(", "),
     Framework: spec.framework,
-    Requires: Object.entries(spec.require).map((pair) => pair.join("=")).join(" "),
+    Requires: Object.entries(spec.require)
+      .map((pair) => pair.join("="))
+      .join(" "),
     "Time limit": spec.time_s && duration(spec.time_s),
     Window: spec.window,
     After: spec.after.length && joined(spec.after.map(jobLink)),
@@ -136,5 +216,8 @@ function details(job) {
     Submitted: clock(job.submitted_at),
     Ended: job.ended_at && clock(job.ended_at),
   };
-  return h("dl.facts", Object.entries(facts).map(([label, value]) => Boolean(value) && [h("dt", label), h("dd", value)]));
+  return h(
+    "dl.facts",
+    Object.entries(facts).map(([label, value]) => Boolean(value) && [h("dt", label), h("dd", value)]),
+  );
 }

@@ -93,7 +93,7 @@ export class Page {
         const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
         this.#shell.contact("live");
         failures = 0;
-        for (let piece, unread = ""; !(piece = await reader.read()).done; ) {
+        for (let piece, unread = ""; !(piece = await reader.read()).done;) {
           const events = (unread + piece.value).split("\n\n");
           unread = events.pop();
           for (const event of events) if (event.startsWith("data: ")) this.#announce(event.slice(6));

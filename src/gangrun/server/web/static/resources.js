@@ -7,9 +7,19 @@ import { figure, size } from "./format.js";
 import { colour, empty, segments, select } from "./widgets.js";
 
 const TITLES = {
-  gpu_use: "GPU use", gpu_memory: "GPU memory", gpu_power: "GPU power", gpu_temperature: "GPU temperature",
-  gpu_clock: "GPU clock", cpu: "CPU", memory: "Memory", waiting: "Waiting", network_in: "Network in",
-  network_out: "Network out", disk_read: "Disk reads", disk_write: "Disk writes", disk_free: "Disk free",
+  gpu_use: "GPU use",
+  gpu_memory: "GPU memory",
+  gpu_power: "GPU power",
+  gpu_temperature: "GPU temperature",
+  gpu_clock: "GPU clock",
+  cpu: "CPU",
+  memory: "Memory",
+  waiting: "Waiting",
+  network_in: "Network in",
+  network_out: "Network out",
+  disk_read: "Disk reads",
+  disk_write: "Disk writes",
+  disk_free: "Disk free",
 };
 const SUFFIXES = { percent: "%", watts: " W", celsius: " °C", "bytes/s": "/s", bytes: "" };
 const UNIT_NAMES = { percent: "%", celsius: "°C", "bytes/s": "per second", bytes: "" };
@@ -28,28 +38,57 @@ export function resourcesTab(page, root, job) {
     refresh();
   };
 
-  const refresh = page.keep(["metrics"], async () => {
-    series = await page.get(jobPath(job.id, "resources"), { node: node(), start: range?.[0], end: range?.[1] });
-    draw();
-  }, 4000);
+  const refresh = page.keep(
+    ["metrics"],
+    async () => {
+      series = await page.get(jobPath(job.id, "resources"), {
+        node: node(),
+        start: range?.[0],
+        end: range?.[1],
+      });
+      draw();
+    },
+    4000,
+  );
 
   function draw() {
     const byRank = params.by === "rank";
-    const choices = [...(nodes().length > MOST_NODES ? [] : [["", "All nodes"]]), ...nodes().map((name) => [name, name])];
+    const choices = [
+      ...(nodes().length > MOST_NODES ? [] : [["", "All nodes"]]),
+      ...nodes().map((name) => [name, name]),
+    ];
     toolbar.hidden = !series.length && !range && !node();
     patch(
       toolbar,
-      segments("Lines", [["", "By node"], ["rank", "By rank"]], byRank ? "rank" : "", (by) => (page.remember({ by }), draw())),
+      segments(
+        "Lines",
+        [
+          ["", "By node"],
+          ["rank", "By rank"],
+        ],
+        byRank ? "rank" : "",
+        (by) => (page.remember({ by }), draw()),
+      ),
       select("Node", choices, node(), (name) => (page.remember({ node: name }), refresh())),
-      range ? h("button.end", { onclick: () => zoom(null) }, "Show all") : h("span.end.muted.roomy", "Drag across a chart to zoom"),
+      range
+        ? h("button.end", { onclick: () => zoom(null) }, "Show all")
+        : h("span.end.muted.roomy", "Drag across a chart to zoom"),
     );
-    const groups = Map.groupBy(series.filter((one) => one.gpu !== null || (one.rank !== null) === byRank), (one) => one.name);
-    const shown = [...new Set([...Object.keys(TITLES), ...groups.keys()])].filter((name) => groups.has(name)).map((name) => {
-      if (!charts.has(name)) charts.set(name, new Chart(TITLES[name] ?? name, zoom));
-      charts.get(name).show({ ...chartData(groups.get(name)), range });
-      return charts.get(name).element;
-    });
-    if (shown.length !== grid.children.length || shown.some((element, index) => grid.children[index] !== element)) {
+    const groups = Map.groupBy(
+      series.filter((one) => one.gpu !== null || (one.rank !== null) === byRank),
+      (one) => one.name,
+    );
+    const shown = [...new Set([...Object.keys(TITLES), ...groups.keys()])]
+      .filter((name) => groups.has(name))
+      .map((name) => {
+        if (!charts.has(name)) charts.set(name, new Chart(TITLES[name] ?? name, zoom));
+        charts.get(name).show({ ...chartData(groups.get(name)), range });
+        return charts.get(name).element;
+      });
+    if (
+      shown.length !== grid.children.length ||
+      shown.some((element, index) => grid.children[index] !== element)
+    ) {
       grid.replaceChildren(...shown);
     }
     const advice = "Each node records CPU, memory, network, disk and GPUs while the job runs.";
@@ -66,8 +105,9 @@ function chartData(group) {
     const pauses = times.slice(1).map((time, before) => time - times[before]);
     const usual = pauses.toSorted((a, b) => a - b)[pauses.length >> 1];
     return {
-      label: gpu !== null ? `${node} GPU ${gpu.slice(0, 12)}` : rank !== null ? `rank ${rank} on ${node}` : node,
-      colour: colour(gpu === null ? rank ?? index : index),
+      label:
+        gpu !== null ? `${node} GPU ${gpu.slice(0, 12)}` : rank !== null ? `rank ${rank} on ${node}` : node,
+      colour: colour(gpu === null ? (rank ?? index) : index),
       faint: group.length > 8,
       points: times.map((x, at) => ({ x, y: values[at], gap: pauses[at - 1] > Math.max(60, 6 * usual) })),
     };
@@ -76,6 +116,9 @@ function chartData(group) {
     lines: group.toSorted((a, b) => a.rank - b.rank).map(line),
     summary: h("span.latest", UNIT_NAMES[unit] ?? unit),
     format: (value) => (bytes ? size(value) : figure(value, 3)) + (SUFFIXES[unit] ?? ` ${unit}`),
-    bytes, overTime: true, fromZero: true, named: true,
+    bytes,
+    overTime: true,
+    fromZero: true,
+    named: true,
   };
 }

@@ -2,7 +2,9 @@
 
 import { day, figure, minute, second, size } from "./format.js";
 
-const TIME_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
+const TIME_STEPS = [
+  1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400,
+];
 
 const between = (low, high) => (value) => (value / 2 - low / 2) / (high / 2 - low / 2);
 
@@ -18,8 +20,15 @@ function multiples(step, low, high, offset = 0) {
 }
 
 function short(value, digits) {
-  const [unit, suffix] = [[1e9, "G"], [1e6, "M"], [1e3, "k"]].find(([unit]) => Math.abs(value) >= unit) ?? [];
-  return Math.abs(value) >= 1e4 && Math.abs(value) < 1e12 ? figure(value / unit, digits) + suffix : figure(value, digits);
+  const [unit, suffix] =
+    [
+      [1e9, "G"],
+      [1e6, "M"],
+      [1e3, "k"],
+    ].find(([unit]) => Math.abs(value) >= unit) ?? [];
+  return Math.abs(value) >= 1e4 && Math.abs(value) < 1e12
+    ? figure(value / unit, digits) + suffix
+    : figure(value, digits);
 }
 
 export function valueAxis(low, high, most, bytes) {
@@ -31,21 +40,32 @@ export function valueAxis(low, high, most, bytes) {
   const step = bytes ? 2 ** Math.max(0, Math.ceil(Math.log2(rough))) : roundStep(rough);
   const [bottom, top] = [Math.floor(low / step) * step, Math.ceil(high / step) * step];
   const label = bytes ? size : (value) => short(value, 10);
-  return { at: between(bottom, top), ticks: multiples(step, bottom, top).map((value) => [value, label(value)]) };
+  return {
+    at: between(bottom, top),
+    ticks: multiples(step, bottom, top).map((value) => [value, label(value)]),
+  };
 }
 
 export function logAxis(low, high, most) {
   const [bottom, top] = [Math.log10(low) - 0.02, Math.log10(high) + 0.02];
   const powers = multiples(Math.ceil((top - bottom) / most), bottom - 1, top);
-  const round = powers.flatMap((power) => (top - bottom < 2.5 ? [1, 2, 5] : [1]).map((factor) => factor * 10 ** power));
-  const ticks = top - bottom < 1 ? valueAxis(low, high, 1.5 * most).ticks : round.map((value) => [value, short(value, 3)]);
+  const round = powers.flatMap((power) =>
+    (top - bottom < 2.5 ? [1, 2, 5] : [1]).map((factor) => factor * 10 ** power),
+  );
+  const ticks =
+    top - bottom < 1
+      ? valueAxis(low, high, 1.5 * most).ticks
+      : round.map((value) => [value, short(value, 3)]);
   const at = (value) => between(bottom, top)(Math.log10(value));
   return { at, ticks: ticks.filter(([value]) => at(value) >= 0 && at(value) <= 1) };
 }
 
 export function stepAxis(low, high, most) {
   const step = Math.max(1, roundStep((high - low) / most));
-  return { at: between(low, high), ticks: multiples(step, low, high).map((value) => [value, short(value, 10)]) };
+  return {
+    at: between(low, high),
+    ticks: multiples(step, low, high).map((value) => [value, short(value, 10)]),
+  };
 }
 
 export function timeAxis(low, high, most) {
@@ -53,5 +73,8 @@ export function timeAxis(low, high, most) {
   const step = TIME_STEPS.find((seconds) => seconds >= rough) ?? Math.ceil(rough / 86400) * 86400;
   const zone = -60 * new Date(high * 1000).getTimezoneOffset();
   const label = (moment) => ((moment + zone) % 86400 === 0 ? day : step < 60 ? second : minute)(moment);
-  return { at: between(low, high), ticks: multiples(step, low, high, zone).map((moment) => [moment, label(moment)]) };
+  return {
+    at: between(low, high),
+    ticks: multiples(step, low, high, zone).map((moment) => [moment, label(moment)]),
+  };
 }

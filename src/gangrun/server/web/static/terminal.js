@@ -3,7 +3,8 @@
 import { h } from "./dom.js";
 
 const COLOUR = /\x1b\[([0-9;]*)m/;
-const CONTROL = /(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]/g;
+const CONTROL =
+  /(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]/g;
 const LONGEST = 10_000;
 
 /** Text and elements, with what matches `search` marked. */
@@ -12,13 +13,19 @@ export function terminalText(text, search) {
   while (text[end - 1] === "\r") end--;
   const line = text.slice(text.lastIndexOf("\r", end - 1) + 1, end);
   const pen = { colour: null, bold: false };
-  const pieces = line.slice(0, LONGEST).split(COLOUR).map((piece, index) => {
-    if (index % 2) return void setPen(pen, piece.split(";").map(Number));
-    const content = marked(piece.replace(CONTROL, ""), search);
-    const classes = [pen.colour !== null && `ansi-${pen.colour}`, pen.bold && "bold"].filter(Boolean);
-    return classes.length ? h("span", { class: classes.join(" ") }, content) : content;
-  });
-  return [pieces, line.length > LONGEST && h("i.muted", ` … ${line.length - LONGEST} more characters are in the download`)];
+  const pieces = line
+    .slice(0, LONGEST)
+    .split(COLOUR)
+    .map((piece, index) => {
+      if (index % 2) return void setPen(pen, piece.split(";").map(Number));
+      const content = marked(piece.replace(CONTROL, ""), search);
+      const classes = [pen.colour !== null && `ansi-${pen.colour}`, pen.bold && "bold"].filter(Boolean);
+      return classes.length ? h("span", { class: classes.join(" ") }, content) : content;
+    });
+  return [
+    pieces,
+    line.length > LONGEST && h("i.muted", ` … ${line.length - LONGEST} more characters are in the download`),
+  ];
 }
 
 function setPen(pen, codes) {

@@ -17,13 +17,20 @@ export function verdict(job, ran, why, stragglers) {
     job.state === "queued" && why && waiting(why),
     stragglers.slice(0, 5).map((slow) => h("p.warning", slow.message)),
     job.cause && cause(job, job.cause, failed?.number),
-    !job.cause && failed &&
-      h("details", h("summary", `Attempt ${failed.number} failed: ${failed.cause.message}`), cause(job, failed.cause, failed.number)),
+    !job.cause &&
+      failed &&
+      h(
+        "details",
+        h("summary", `Attempt ${failed.number} failed: ${failed.cause.message}`),
+        cause(job, failed.cause, failed.number),
+      ),
   );
 }
 
 function headline(job, ran) {
-  const after = ran ? ` after ${duration(ran)}${job.attempt > 1 ? ` and ${count(job.attempt, "attempt")}` : ""}` : "";
+  const after = ran
+    ? ` after ${duration(ran)}${job.attempt > 1 ? ` and ${count(job.attempt, "attempt")}` : ""}`
+    : "";
   const latest = job.attempts.at(-1);
   switch (job.state) {
     case "running":
@@ -45,18 +52,30 @@ function waiting(why) {
     why.reserved.length > 0 && ["Reserved for it: ", h("a", { href: "#/cluster" }, some(why.reserved, 12))],
     start !== null && `Expected start: ${clock(start)}, in ${duration(start - now())}`,
   ].filter(Boolean);
-  return points.length > 0 && h("ul", points.map((point) => h("li", point)));
+  return (
+    points.length > 0 &&
+    h(
+      "ul",
+      points.map((point) => h("li", point)),
+    )
+  );
 }
 
 function cause(job, { rank, node, message, detail, also_failed, knock_on }, attempt) {
   const place = [rank !== null && `rank ${rank}`, node].filter(Boolean).join(" on ");
-  const ranks = (list) => `${list.length > 1 ? "ranks" : "rank"} ${some(list.toSorted((a, b) => a - b), 16)}`;
+  const ranks = (list) =>
+    `${list.length > 1 ? "ranks" : "rank"} ${some(
+      list.toSorted((a, b) => a - b),
+      16,
+    )}`;
   return h(
     "div.cause",
     h("p", place && h("b", `First to fail: ${place}. `), prose(message)),
     detail && h("pre", detail.trimEnd()),
     also_failed.length > 0 && h("p", `Failed later, for reasons of their own: ${ranks(also_failed)}.`),
-    knock_on.length > 0 && h("p.muted", `Failed only for losing a peer: ${ranks(knock_on.map((peer) => peer.rank))}.`),
-    rank !== null && h("p", h("a", { href: jobAddress(job.id, "logs", { rank, attempt }) }, `Read rank ${rank}'s log`)),
+    knock_on.length > 0 &&
+      h("p.muted", `Failed only for losing a peer: ${ranks(knock_on.map((peer) => peer.rank))}.`),
+    rank !== null &&
+      h("p", h("a", { href: jobAddress(job.id, "logs", { rank, attempt }) }, `Read rank ${rank}'s log`)),
   );
 }

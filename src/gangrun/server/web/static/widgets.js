@@ -7,7 +7,18 @@ const TONES = {
   good: ["succeeded", "ready", "done"],
   bad: ["failed", "lost", "quarantined"],
   busy: ["running"],
-  wait: ["queued", "preparing", "probing", "ending", "silent", "stalled", "slow", "cleaning", "leaving", "draining"],
+  wait: [
+    "queued",
+    "preparing",
+    "probing",
+    "ending",
+    "silent",
+    "stalled",
+    "slow",
+    "cleaning",
+    "leaving",
+    "draining",
+  ],
 };
 
 export const tone = (state) => Object.keys(TONES).find((name) => TONES[name].includes(state)) ?? "plain";
@@ -23,36 +34,68 @@ export const jobLink = (id) => h("a", { href: jobAddress(id) }, id);
 export const joined = (items) => items.flatMap((item, index) => (index ? [", ", item] : [item]));
 
 /** The server's sentences put commands in backticks. */
-export const prose = (text) => text.split(/`(gang [^`]*)`/).map((part, index) => (index % 2 ? h("code", part) : part));
+export const prose = (text) =>
+  text.split(/`(gang [^`]*)`/).map((part, index) => (index % 2 ? h("code", part) : part));
 
 export function empty(title, advice, command) {
   const words = typeof advice === "string" ? prose(advice) : advice;
   return h("div.empty", h("h2", title), h("p", words), command && h("pre", command));
 }
 
-export const card = (title, ...content) => h("section.card", { "aria-label": title }, h("h2", title), content);
+export const card = (title, ...content) =>
+  h("section.card", { "aria-label": title }, h("h2", title), content);
 
 /** Columns are `[title, class]`, and rows are arrays of cells. */
 export function table(columns, rows) {
-  const cells = (tag, row) => h("tr", row.map((cell, index) => h(tag, { class: columns[index][1] }, cell)));
-  const head = h("thead", cells("th", columns.map(([title]) => title)));
-  return h("div.scroll", h("table", head, h("tbody", rows.map((row) => cells("td", row)))));
+  const cells = (tag, row) =>
+    h(
+      "tr",
+      row.map((cell, index) => h(tag, { class: columns[index][1] }, cell)),
+    );
+  const head = h(
+    "thead",
+    cells(
+      "th",
+      columns.map(([title]) => title),
+    ),
+  );
+  return h(
+    "div.scroll",
+    h(
+      "table",
+      head,
+      h(
+        "tbody",
+        rows.map((row) => cells("td", row)),
+      ),
+    ),
+  );
 }
 
 /** Options are `[value, label]`. */
 export function select(label, options, chosen = "", choose) {
-  const entries = options.map(([value, text]) => h("option", { value, selected: String(value) === chosen }, text));
+  const entries = options.map(([value, text]) =>
+    h("option", { value, selected: String(value) === chosen }, text),
+  );
   return h("select", { "aria-label": label, onchange: (event) => choose(event.target.value) }, entries);
 }
 
 export function segments(label, options, chosen, choose) {
   const button = ([value, text]) =>
-    h("button", { type: "button", "aria-pressed": String(value === chosen), onclick: () => choose(value) }, text);
+    h(
+      "button",
+      { type: "button", "aria-pressed": String(value === chosen), onclick: () => choose(value) },
+      text,
+    );
   return h("div.segments", { role: "group", "aria-label": label }, options.map(button));
 }
 
 export function toggle(label, checked, change) {
-  const box = h("input", { type: "checkbox", checked: Boolean(checked), onchange: (event) => change(event.target.checked) });
+  const box = h("input", {
+    type: "checkbox",
+    checked: Boolean(checked),
+    onchange: (event) => change(event.target.checked),
+  });
   return h("label.toggle", box, label);
 }
 
