@@ -13,9 +13,9 @@ STUBBORN = """
         os.setsid()
         if os.fork():
             os._exit(0)
-        print("pid", os.getpid())
+        os.write(1, b"pid %d\\n" % os.getpid())
         os.execve("/bin/sleep", ["sleep", "600"], {})
-    print("pid", os.getpid())
+    os.write(1, b"pid %d\\n" % os.getpid())
     time.sleep(600)
 """
 
