@@ -36,15 +36,17 @@ def train(cluster, framework, *words):
     return results(cluster, job)
 
 
-def test_jax_initializes_with_no_arguments_and_trains_one_model(hosts):
-    options = ("--python", python_with("others"))
-    hosts.add_nodes(2, env=SITE_PROXY)
-    hosts.copy("frameworks/jax_digits.py")
-
-    ranks = train(hosts, "jax", "-N", 2, *options, "jax_digits.py")
-    (whole,) = train(hosts, "jax", "-N", 1, *options, "jax_digits.py")
-
+def assert_the_example_matches_a_gang_of_one(cluster, framework, nodes):
+    cluster.copy(f"frameworks/{framework}_digits.py")
+    words = ("--python", python_with("others"), f"{framework}_digits.py")
+    ranks, (whole,) = (train(cluster, framework, "-N", size, *words) for size in (nodes, 1))
     assert_one_model(ranks, whole)
+
+
+def test_jax_initializes_with_no_arguments_and_trains_one_model(hosts):
+    hosts.add_nodes(2, env=SITE_PROXY)
+
+    assert_the_example_matches_a_gang_of_one(hosts, "jax", nodes=2)
 
 
 def test_jax_fails_with_a_verdict_and_stops_on_the_signal(hosts):
@@ -91,15 +93,10 @@ def proxy_url(hosts):
 
 
 def test_xgboost_workers_join_the_tracker_with_the_server_behind_a_proxy(hosts, proxy_url):
-    options = ("--python", python_with("others"))
     hosts.add_nodes(3, "--server", proxy_url)
-    hosts.copy("frameworks/xgboost_digits.py")
-
-    ranks = train(hosts, "xgboost", "-N", 3, *options, "xgboost_digits.py")
-    (whole,) = train(hosts, "xgboost", "-N", 1, *options, "xgboost_digits.py")
 
     # No rank has seen more than four of the ten digits.
-    assert_one_model(ranks, whole)
+    assert_the_example_matches_a_gang_of_one(hosts, "xgboost", nodes=3)
 
 
 def test_an_xgboost_script_that_enters_no_communicator_joins_all_the_same(hosts):

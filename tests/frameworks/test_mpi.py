@@ -117,7 +117,7 @@ def test_a_shell_script_runs_once_and_each_mpirun_in_it_spans_the_gang(hosts, py
         """,
     )
 
-    job = hosts.submit("-N", 2, "--retries", 0, "--framework", "mpi", "--python", python, "sh", "run.sh")
+    job = hosts.submit("-N", 2, "--retries", 0, "--python", python, "sh", "run.sh")
 
     view = hosts.wait_for_end(job, "failed")
     first, second = view["attempts"][0]["nodes"]
@@ -174,3 +174,10 @@ def test_a_command_that_would_not_fit_the_gang_is_refused_with_one_that_does(tri
 
     assert result.returncode == 1
     assert f"use `gang run -N 2 {corrected}`" in result.stderr
+
+
+def test_a_script_that_would_pass_gangruns_mpirun_by_is_refused(trio):
+    result = trio.gang("run", "-N", 2, "sh", "-c", "/opt/mpi/bin/mpirun ./solver", check=False)
+
+    assert result.returncode == 1
+    assert "call it by name" in result.stderr

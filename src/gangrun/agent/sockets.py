@@ -12,6 +12,7 @@ from websockets.exceptions import WebSocketException
 from gangrun.agent.site import Site
 from gangrun.agent.threads import in_thread
 from gangrun.model.errors import GangError
+from gangrun.transport.connection import SOCKET_OPTIONS
 
 LINK_ERRORS = (OSError, EOFError, WebSocketException, GangError, msgspec.DecodeError)
 _OPEN_S = 10.0
@@ -23,12 +24,9 @@ async def open_socket(site: Site, path: str) -> ClientConnection:
         url,
         ssl=tls,
         additional_headers=headers,
-        proxy=None,
-        compression=None,
-        ping_interval=None,
         max_size=None,
         open_timeout=_OPEN_S,
-        close_timeout=1,
+        **SOCKET_OPTIONS,
     )
 
 

@@ -12,7 +12,7 @@ from websockets.sync.client import ClientConnection, connect
 from gangrun.model import exec as protocol
 from gangrun.model.errors import GangError, InvalidError, UnreachableError
 from gangrun.model.exec import Command, Data, Ended, Failed, Taken
-from gangrun.transport.connection import Connection
+from gangrun.transport.connection import SOCKET_OPTIONS, Connection
 
 _KEEP_OPEN_S = 15.0
 _decoder: msgspec.msgpack.Decoder[protocol.ToCaller] = msgspec.msgpack.Decoder(protocol.ToCaller)
@@ -26,16 +26,8 @@ def run_beside(connection: Connection, command: Command) -> int:
         raise InvalidError(f"{error.object!a} is not valid UTF-8: pass it on standard input.") from None
     url, tls, headers = connection.socket_target(protocol.EXEC_PATH)
     try:
-        link = connect(
-            url,
-            ssl=tls,
-            additional_headers=headers,
-            proxy=None,
-            compression=None,
-            ping_interval=None,
-            max_queue=None,  # the window bounds it
-            close_timeout=1,
-        )
+        # The window bounds the queue.
+        link = connect(url, ssl=tls, additional_headers=headers, max_queue=None, **SOCKET_OPTIONS)
     except (OSError, WebSocketException) as error:
         raise UnreachableError(
             f"Cannot open a WebSocket to {connection.url} ({error}): "

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gangrun.client.imports import names_used, shell_text
 from gangrun.frameworks import registry
 from gangrun.frameworks.launch import Submission, program_of
+from gangrun.frameworks.mpi import CALLS_MPIRUN
 from gangrun.model.spec import JobSpec
 
 
@@ -19,14 +20,16 @@ def settle(
 
     `folder` holds the job's code, if that is in reach. `used` stands in for `names_used` of the command.
     """
+    shell = shell_text(spec.command, folder) if folder else ""
     if spec.framework is None:
         if used is None:
             used = names_used(spec.command, folder) if folder else {}
         found = detect(spec.command, used)
+        if CALLS_MPIRUN.search(shell):
+            found = "mpi", "the shell script calls mpirun"
         spec = replace(spec, framework=found[0] if found else registry.DEFAULT)
         if found:
             note(f"Framework: {found[0]}, as {found[1]}.")
-    shell = shell_text(spec.command, folder) if folder else ""
     checked = registry.find(spec.framework).check(Submission(spec, shell))
     if checked.command != spec.command:
         note(f"It runs as `{shlex.join(checked.command)}`: gangrun gives the sizes and addresses.")

@@ -4,6 +4,7 @@ import re
 
 from gangrun.frameworks.launch import Submission, program_of, split_program
 from gangrun.frameworks.mpi import Mpi
+from gangrun.model.errors import InvalidError
 from gangrun.model.spec import JobSpec
 
 _PROGRAM = re.compile(r"(?:.*/)?(?:python[\d.]*|(?:ba)?sh|.*\.(?:py|sh))")
@@ -22,5 +23,9 @@ class Horovod(Mpi):
                 "horovodrun needs ssh, and gangrun starts the ranks without",
                 rest[start:] or ["PROGRAM"],
                 framework="horovod",
+            )
+        if re.search(r"\bhorovodrun\s", submission.shell):
+            raise InvalidError(
+                "The shell script calls horovodrun, which needs ssh: call mpirun in its place."
             )
         return super().check(submission)

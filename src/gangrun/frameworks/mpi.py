@@ -13,12 +13,14 @@ import msgspec
 
 from gangrun.frameworks.launch import Framework, NodeShare, ProcessPlan, Submission, program_of
 from gangrun.frameworks.pytorch import rank_plan
+from gangrun.model.errors import InvalidError
 from gangrun.model.spec import JobSpec
 from gangrun.worker.mpi import meeting, options
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _ENTRY = "import sys\nfrom gang_mpi.main import main\nsys.exit(main())\n"
-_CALLS_MPIRUN = re.compile(r"^[^#\n]*\bmpi(?:run|exec)\b", re.MULTILINE)
+CALLS_MPIRUN = re.compile(r"^(?![ \t]*echo [^;&|\n]*$)[^#\n]*(?<![\w.-])mpi(?:run|exec)[ \t]", re.MULTILINE)
+_BY_PATH = re.compile(r"/mpi(?:run|exec)\s")
 
 
 class Mpi(Framework):
@@ -28,6 +30,11 @@ class Mpi(Framework):
 
     def check(self, submission: Submission) -> JobSpec:
         spec = submission.spec
+        if spec.max_nodes > 1 and _BY_PATH.search(submission.shell):
+            raise InvalidError(
+                "The shell script calls mpirun by its path, so it would use one node only: call it by name, "
+                "and add its folder to the end of PATH."
+            )
         if program_of(spec.command) not in options.LAUNCHERS:
             return spec
         parts = options.parse(spec.command[1:])
@@ -97,7 +104,7 @@ def _calls_mpirun(share: NodeShare) -> bool:
                 text = file.read(1 << 20)
         except (OSError, ValueError):
             text = word
-        if (in_shell or re.match(r"#!.*sh\b", text)) and _CALLS_MPIRUN.search(text):
+        if (in_shell or re.match(r"#!.*sh\b", text)) and CALLS_MPIRUN.search(text):
             return True
     return False
 

@@ -20,6 +20,13 @@ T = TypeVar("T")
 Params = Mapping[str, Any]
 """None is left out, and a list repeats its name."""
 
+SOCKET_OPTIONS: dict[str, Any] = {
+    "proxy": None,
+    "compression": None,
+    "ping_interval": None,
+    "close_timeout": 1,
+}
+"""For WebSockets to the server, each of which keeps itself alive in its own way."""
 _CHUNK = 1 << 20
 
 
