@@ -106,6 +106,7 @@ def test_a_module_that_submits_as_it_is_imported_does_not_multiply(trio):
     assert 'under `if __name__ == "__main__":`' in cause
 
 
+@pytest.mark.slow
 def test_a_notebook_uses_the_private_cluster_and_sees_its_cells_in_a_remote_traceback(tmp_path):
     from jupyter_client.manager import start_new_kernel
 
