@@ -168,6 +168,34 @@ def test_lightning_leaves_the_scripts_own_choices_alone_and_refuses_to_train_apa
     assert [(saved["step"], saved["size"] > 9000) for saved in view["checkpoints"]] == [(2, True)]
 
 
+def test_a_checkpoint_resumes_only_its_own_fit_and_never_beats_the_scripts_ckpt_path(trio, python):
+    trio.copy("frameworks/digits_task.py", "frameworks/lightning_digits.py")
+    script = """
+        import os, sys, lightning
+        from lightning_digits import Classifier
+
+        class Telling(Classifier):
+            def on_train_start(self):
+                print("= from step", self.global_step)
+
+        def fit(epochs, ckpt_path=None):
+            trainer = lightning.Trainer(max_epochs=epochs, limit_train_batches=2, enable_progress_bar=False)
+            trainer.fit(Telling(), ckpt_path=ckpt_path)
+            return trainer
+
+        attempt = int(os.environ["GANG_ATTEMPT"])
+        fit(1).save_checkpoint("first.ckpt")
+        fit(2 + attempt, "first.ckpt" if attempt == 3 else None)
+        sys.exit(int(attempt < 3))
+        """
+
+    job = trio.submit("--python", python, "--env", "GANG_SAVE_EVERY=0", trio.write("train.py", script))
+    trio.wait_for_end(job)
+
+    starts = [int(found[1]) for found in trio.wait_for_lines(job, r"^= from step (\d+)", 6)]
+    assert starts == [0, 0, 0, 6, 0, 2]
+
+
 @pytest.mark.parametrize("launcher", ["python", "accelerate launch"])
 def test_accelerate_counts_four_processes_on_nodes_of_one_and_three_gpus(hosts, python, launcher):
     hosts.add_node("n1", "--gpus", "0")
