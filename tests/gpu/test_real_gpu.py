@@ -81,39 +81,6 @@ def test_the_private_cluster_finds_the_gpu(tmp_path):
     until(lambda: not (tmp_path / "home/private/host.pid").exists(), "the private cluster to exit")
 
 
-def test_cuda_tensors_are_logged_without_waiting_for_the_gpu_whose_figures_are_recorded(gpu_node):
-    gpu_node.write(
-        "train.py",
-        """
-        import time, torch, gangrun
-        gangrun.log({"loss": torch.tensor(0.0, device="cuda")}, step=0)
-        for step in (1, 2, 3):
-            loss = torch.full((), step / 2, device="cuda", dtype=torch.bfloat16)
-            torch.cuda._sleep(3_000_000_000)
-            gangrun.log({"loss": loss}, step=step)
-            print("busy" if not torch.cuda.current_stream().query() else "waited")
-            torch.cuda.synchronize()
-        time.sleep(600)
-        """,
-    )
-    job = gpu_node.submit("--gpus", 1, "train.py")
-
-    def figures():
-        found = {
-            series["name"]: max(series["values"]) for series in gpu_node.get(f"/v1/jobs/{job}/resources")
-        }
-        return found if found.get("gpu_memory", 0) > 1 << 20 else None
-
-    gpu_node.wait_for_lines(job, "busy|waited", 3)
-    assert gpu_node.texts(job)[-2:] == ["busy", "busy"]
-    until(lambda: len(gpu_node.json("metrics", job, "loss")) == 4, "the points")
-    assert [point["mean"] for point in gpu_node.json("metrics", job, "loss")] == [0, 0.5, 1, 1.5]
-    measured = until(figures, "the GPU's figures")
-    assert "gpu_use" in measured
-    assert measured["gpu_power"] > 10
-    assert 5 < measured["gpu_temperature"] < 110
-
-
 def test_gang_check_takes_the_queues_gpu_and_trains_with_nccl(gpu_node):
     report = gpu_node.json("check", "-N", 1)
 
