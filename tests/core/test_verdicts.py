@@ -2,7 +2,7 @@ import pytest
 from support.bench import Bench
 
 from gangrun.model.job import CauseKind, JobState, Phase
-from gangrun.model.wire import ExitKind, RankStack, RunPhase, Stall
+from gangrun.model.wire import Address, ExitKind, Offer, RankStack, RunPhase, Stall
 
 
 @pytest.fixture
@@ -77,3 +77,13 @@ def test_a_hang_names_the_rank_that_never_reached_its_peers_call_wherever_each_n
         frames = [f"/{name}/work/train.py:{line} in f" for line in lines[rank]]
         bench.say(name, stall=Stall(60, True), stacks=[RankStack(rank, frames)])
     assert (bench.attempt.cause.kind, bench.attempt.cause.rank) == (CauseKind.HANG, 1)
+
+
+def test_a_node_wiped_while_it_is_dialled_is_lost_although_the_server_restarted_meanwhile():
+    bench = Bench(2)
+    bench.submit(2)
+    for name in bench.names:
+        bench.say(name, RunPhase.PREPARING, offer=Offer([Address("10.0.0.1", "eth0")], 1, 2, [3]))
+    bench.restart_server(down_s=1)
+    bench.connect("n0", agent_id="new")
+    assert list(bench.attempt.lost) == ["n0"]

@@ -150,7 +150,7 @@ def never_let_agents_forget(patch):
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, invariant):
     plant(monkeypatch)
-    for seed in range(200):
+    for seed in range(1000):
         try:
             simulate(seed)
         except checker.ViolationError as error:

@@ -26,6 +26,7 @@ def end_attempt(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
     finished = sum(exited.exit.kind is ExitKind.OK for exited in gang.exits.values()) == gang.world_size
     if job.outcome is JobState.CANCELLED:
         attempt.reason = job.reason = "cancelled"
+        attempt.cause = verdict.judge(gang) if attempt.broke else None
     elif finished and not (gang.stop_received or attempt.broke):
         attempt.reason, job.outcome, job.reason = "succeeded", JobState.SUCCEEDED, None
         retries.succeeded(cluster, job, attempt)

@@ -34,8 +34,6 @@ def adopt(cluster: Cluster, job: Job) -> None:
     """Picks up a stored job's latest attempt. All its timers start again."""
     if job.attempts and (job.active or job.outcome):
         attempt = job.attempts[-1]
-        if attempt.phase is Phase.PROBING:
-            attempt.phase = Phase.PREPARING
         gang = _assemble(cluster, job, attempt)
         if attempt.phase is Phase.RUNNING and attempt.stop:
             stopping.start_over(cluster, gang, attempt.stop)
@@ -86,13 +84,14 @@ def take_report(cluster: Cluster, gang: Gang, node: str, report: Report) -> None
 def rejoin(cluster: Cluster, gang: Gang, node: str, report: Report | None) -> None:
     """A node has reconnected, with this report or none. Repeats the orders that stand."""
     attempt = gang.attempt
+    had_the_job = attempt.phase is Phase.PROBING or attempt.started_at is not None or node in gang.reports
     silence.came_back(gang, node, cluster.now)
     if node in attempt.lost:
         return
     if attempt.phase is Phase.ENDED:
         if report is None:
             gang.delivered.add(node)
-    elif report is None and (attempt.started_at is not None or node in gang.reports):
+    elif report is None and had_the_job:
         lose(cluster, gang, node, "its agent came back without the job")
     elif attempt.phase is Phase.ENDING:
         cluster.send([node], _kill_order(cluster, gang))
@@ -103,7 +102,7 @@ def rejoin(cluster: Cluster, gang: Gang, node: str, report: Report | None) -> No
         if attempt.stop:
             stopping.repeat(cluster, gang, attempt.stop, node)
     elif attempt.phase is Phase.PROBING:
-        attempt.phase = Phase.PREPARING  # so that the next advance asks for the probes again
+        gang.probes_sent = False  # so that the next advance asks for the probes again
     else:
         starting.order_prepare(cluster, gang, [node])
 

@@ -56,6 +56,7 @@ class Gang:
     """When each lost node fell silent."""
 
     prepare_began: float = 0.0
+    probes_sent: bool = False
     failure_heard_at: float | None = None
     kill_deadline: float | None = None
     round: int = 0

@@ -37,13 +37,13 @@ def deadline(cluster: Cluster, gang: Gang) -> float:
 def advance(cluster: Cluster, gang: Gang) -> Cause | None:
     """Takes the next step if all nodes are ready for it. Returns the cause if the gang cannot start."""
     attempt = gang.attempt
-    if attempt.phase is Phase.PREPARING and len(gang.prepared) == gang.size:
+    if not gang.probes_sent and len(gang.prepared) == gang.size:
         offers = _offers(gang)
         if gang.size == 1:
             _start(cluster, gang, addressing.lay_out_alone(attempt.grants[0].node, offers[0]))
             return None
-        # Not saved: after a restart the server would only ask again.
-        attempt.phase = Phase.PROBING
+        attempt.phase, gang.probes_sent = Phase.PROBING, True
+        cluster.save(gang.job)
         for name, node_rank in gang.node_ranks.items():
             peers = {peer: offers[peer] for peer in addressing.peers_of(node_rank, gang.size)}
             cluster.send([name], Probe(gang.run, peers))

@@ -4,8 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from msgspec.structs import replace
-
 from gangrun.model.files import Checkpoint, CheckpointId
 from gangrun.model.job import Attempt, CauseKind, Job, JobState, Layout, Phase
 from gangrun.model.node import Grant, NodeFacts
@@ -107,7 +105,7 @@ class Checker:
                 JOB_LOST, f"jobs {sorted(self._open.keys() ^ in_memory.keys())} are in memory or on disk only"
             )
         for job_id, job in in_memory.items():
-            if job != self._open[job_id] and _durable(job) != _durable(self._open[job_id]):
+            if job != self._open[job_id]:
                 _fail(JOB_LOST, f"job {job_id} was changed and not saved")
 
     def finished(self, leftovers: Iterable[str], why: Callable[[str], str]) -> None:
@@ -180,12 +178,6 @@ class Checker:
             return
         if not {(run, cause.kind, cause.rank), (run, cause.kind, None)} & self._to_blame:
             _fail(TRUE_VERDICT, f"{label(run)} was charged with what it did not do: {attempt.reason}")
-
-
-def _durable(job: Job) -> Job:
-    """Probing is not saved, as a restarted server only asks again."""
-    attempts = [replace(a, phase=Phase.PREPARING) if a.phase is Phase.PROBING else a for a in job.attempts]
-    return replace(job, attempts=attempts)
 
 
 def _fail(invariant: str, detail: str) -> NoReturn:
