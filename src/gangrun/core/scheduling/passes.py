@@ -18,7 +18,7 @@ from gangrun.core.scheduling.waitlist import Age, Line, Place
 from gangrun.model.job import Job, StopKind
 from gangrun.model.units import count as counted
 
-CANDIDATES = 200
+CANDIDATES = 100
 """How many jobs of one queue a pass finds no room for, before it looks no further."""
 _WORK = 20_000
 """The same, in nodes looked at."""

@@ -7,6 +7,7 @@ is put on a reserved machine, the reservation only ever gets better, and the job
 import heapq
 import math
 from collections.abc import Iterable
+from itertools import chain
 from operator import attrgetter
 
 from gangrun.core.scheduling.asks import fits, plus
@@ -15,6 +16,7 @@ from gangrun.core.scheduling.inventory import Machine
 
 _CHOICE = 32
 """A new reservation weighs this many more nodes than it needs."""
+_SAMPLE = 1024
 _GROUPS = 4
 _outlook = attrgetter("outlook")
 
@@ -54,14 +56,19 @@ def renew(bid: Bid, reservation: Reservation, changed: Iterable[str]) -> bool:
 def _shortlist(bid: Bid) -> list[Machine]:
     ask, pool = bid.ask, bid.pool
     able = {size for size in pool.sizes if fits(ask.shape.need(size), size[:3])}
-    machines: Iterable[Machine] = pool.machines.values()
-    if bid.reserved or bid.shunned or len(able) < len(pool.sizes):
-        machines = [
-            machine
-            for name, machine in pool.machines.items()
-            if machine.size in able and name not in bid.reserved and name not in bid.shunned
-        ]
-    bid.work += len(pool.machines) // 8
+    names: Iterable[str] = pool.machines
+    most = None if ask.within else _SAMPLE + 2 * ask.min_nodes
+    if most and len(pool.machines) > most:
+        # A sample will do: any node that turns out to be free sooner is swapped in then.
+        names = chain(*pool.with_free(ask.shape.least_gpus), names)
+    allowed = (pool.machines[name] for name in names if name not in bid.reserved and name not in bid.shunned)
+    machines: dict[Machine, None] = {}
+    for machine in allowed:
+        if machine.size in able:
+            machines[machine] = None
+            if len(machines) == most:
+                break
+    bid.work += len(machines) // 8
     if ask.within is None:
         return heapq.nsmallest(ask.min_nodes + _CHOICE, machines, key=_outlook)
     groups: dict[str, list[Machine]] = {}
