@@ -11,7 +11,8 @@ from gangrun.model.errors import DeniedError, InvalidError, NotFoundError
 from gangrun.transport.connection import Connection
 
 FOR_AGENTS = re.compile(
-    r"GET /v1/(ca|info)$|POST /v1/session$|\w+ /v1/(blobs|checkpoint-files)|PUT /v1/jobs/.*/results/|POST /v1/agent/points"
+    r"GET /v1/(ca|info)$|POST /v1/session$|\w+ /v1/(blobs|checkpoint-files)"
+    r"|PUT /v1/jobs/.*/results/|POST /v1/agent/points"
 )
 FOR_ANYONE = ("GET /v1/ca", "POST /v1/session")
 
