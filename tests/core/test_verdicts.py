@@ -87,3 +87,23 @@ def test_a_node_wiped_while_it_is_dialled_is_lost_although_the_server_restarted_
     bench.restart_server(down_s=1)
     bench.connect("n0", agent_id="new")
     assert list(bench.attempt.lost) == ["n0"]
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_a_node_that_never_prints_has_the_whole_hang_timeout_to_follow_one_that_finished(finishes):
+    bench = Bench(2)
+    bench.submit(2, hang_timeout_s=60, retries=0)
+    bench.start()
+    bench.wait(100)
+    bench.say(bench.attempt.nodes[1], stall=Stall(60, False))
+
+    bench.exit(0, ExitKind.OK)
+    bench.wait(50)
+
+    assert bench.attempt.phase is Phase.RUNNING
+    if finishes:
+        bench.exit(1, ExitKind.OK)
+        assert bench.job.state is JobState.SUCCEEDED
+    else:
+        bench.wait(30)
+        assert bench.attempt.cause.kind is CauseKind.HANG

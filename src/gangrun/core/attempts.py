@@ -206,6 +206,8 @@ def _advance_running(cluster: Cluster, gang: Gang) -> list[float | None]:
             _kill(cluster, gang)
         else:
             wakes += [stop.deadline, stopping.advance(cluster, gang, stop)]
+    elif cluster.now < hangs.excused_until(gang):
+        wakes.append(hangs.excused_until(gang))
     elif cause := hangs.advance(cluster, gang):
         _break(cluster, gang, cause)
     elif gang.stacks_asked_at is not None:

@@ -9,8 +9,16 @@ from gangrun.model.units import format_duration
 from gangrun.model.wire import RankStack, TakeStacks
 
 STACKS_S = 10.0
+_LEAST_PATIENCE_S = 30.0
 _MOST_COMPARED = 32
 _COLLECTIVE_MARKS = ("torch/distributed/", "torch/nn/parallel/", "_engine_run_backward")
+
+
+def excused_until(gang: Gang) -> float:
+    """An exit is progress too. The node that printed may finish just before peers that never did."""
+    if not gang.exits:
+        return 0.0
+    return next(reversed(gang.exits.values())).at + (gang.job.spec.hang_timeout_s or _LEAST_PATIENCE_S)
 
 
 def advance(cluster: Cluster, gang: Gang) -> Cause | None:
