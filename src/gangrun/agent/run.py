@@ -138,7 +138,8 @@ class Run:
             missed_stop=board is not None and board.missed,
             stop_received=self._keeper.status.signalled or (board is not None and board.stop_seen),
             parts=list(self._uploads.unsettled.values()) if self._uploads else [],
-            stall=self._pace.stall if running else None,
+            # Ranks that have ended do not hang, however long their uploads take.
+            stall=self._pace.stall if running and not self._keeper.status.done else None,
             stacks=self._stacks if running else None,
         )
 
