@@ -24,6 +24,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _EXCEPTION = re.compile(r"((?:\w+\.|<locals>\.)*\w+)(?:: ?(.*))?")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _LAUNCHER_SUMMARY = re.compile(r"rank\s*: (\d+) \(local_rank: \d+\)\s+exitcode\s*: (-?\d+)")
+_LAUNCHER_FAILED = re.compile(r"^.*\bfailed \(exitcode: (-?\d+)\) local_rank: ", re.MULTILINE)
 _TRACEBACK = "Traceback (most recent call last)"
 _FRESH_S = 120.0
 """A traceback printed longer than this before the exit was an error that the script handled."""
@@ -46,9 +47,8 @@ def examine(ending: Ending, now: float) -> list[RankExit]:
     """One for each rank that the process was, or launched. `now` is by the monotonic clock."""
     own_tail = ending.tails.get(-1, Tail())
     if ending.ranks == 1 or ending.code == 0:
-        return [
-            _examine(ending, ending.rank + index, ending.code, own_tail, now) for index in range(ending.ranks)
-        ]
+        code, tail = _behind_launcher(ending.code, own_tail)
+        return [_examine(ending, ending.rank + index, code, tail, now) for index in range(ending.ranks)]
     codes = {int(rank): int(code) for rank, code in _LAUNCHER_SUMMARY.findall(own_tail.text)}
     exits = []
     for index in range(ending.ranks):
@@ -64,6 +64,14 @@ def examine(ending: Ending, now: float) -> list[RankExit]:
 
 def last_lines(text: str) -> str:
     return "\n".join(text.rstrip().split("\n")[-_DETAIL_LINES:])[-_DETAIL_CHARACTERS:]
+
+
+def _behind_launcher(code: int, tail: Tail) -> tuple[int, Tail]:
+    """torchrun does not tag a lone worker's lines, and follows them with a traceback of its own."""
+    reports = list(_LAUNCHER_FAILED.finditer(tail.text))
+    if code and reports and tail.text.rstrip().endswith("====="):
+        return int(reports[-1][1]), Tail(tail.text[: reports[-1].start()], tail.traceback_at)
+    return code, tail
 
 
 def _examine(

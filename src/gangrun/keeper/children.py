@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import subprocess
 import time
 from typing import Any
@@ -83,13 +82,12 @@ class Child:
             str(local_rank): {"text": tail.text.decode(errors="replace"), "traceback_at": tail.traceback_at}
             for local_rank, tail in self._tails.items()
         }
-        maybe_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL) or (code != 0 and self.ranks > 1)
         self.ending = {
             "rank": self.rank,
             "ranks": self.ranks,
             "code": code,
             "at": time.monotonic(),
             "by_keeper": by_keeper,
-            "oom": maybe_killed and oom.struck_lately(),
+            "oom": code != 0 and oom.struck_lately(),  # any status: a launcher hides its worker's
             "tails": tails if code else {},
         }
