@@ -39,3 +39,8 @@ def test_a_lone_worker_under_torchrun_speaks_for_itself(printed, code, kind, mes
 
     assert rank_exit.kind is kind
     assert message in rank_exit.message
+
+
+@pytest.mark.parametrize(("ago_s", "kind"), [(5, ExitKind.ERROR), (60, ExitKind.STOPPED)])
+def test_a_rank_that_lived_on_after_a_traceback_is_not_blamed_when_its_gang_is_killed(ago_s, kind):
+    assert exit_of(RAISED.format("ValueError: bad sample"), -15, ago_s=ago_s, by_keeper=True).kind is kind

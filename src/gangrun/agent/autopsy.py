@@ -28,6 +28,8 @@ _LAUNCHER_FAILED = re.compile(r"^.*\bfailed \(exitcode: (-?\d+)\) local_rank: ",
 _TRACEBACK = "Traceback (most recent call last)"
 _FRESH_S = 120.0
 """A traceback printed longer than this before the exit was an error that the script handled."""
+_FRESH_IF_KILLED_S = 20.0
+"""The same for a rank that had to be killed. Had its peers died of that error, it would have been by then."""
 _MOST_LINES_AFTER = 30
 _DETAIL_LINES = 20
 _DETAIL_CHARACTERS = 12_000
@@ -93,9 +95,11 @@ def _examine(
         kind = ExitKind.STOPPED if ending.by_keeper else ExitKind.OK
         return RankExit(rank=rank, kind=kind, age_s=max(0.0, now - ending.at))
     text = _RANK_PREFIX.sub("", _COLOUR.sub("", tail.text))
-    fresh = tail.traceback_at is None or ending.at - tail.traceback_at < _FRESH_S
-    raised = _last_raised(text) if fresh else None
     signum = -code if code < 0 else code - 128 if code - 128 in _SIGNALS_BEHIND_A_SHELL else None
+    killed = stopped or (ending.by_keeper and signum in (signal.SIGTERM, signal.SIGKILL))
+    fresh_s = _FRESH_IF_KILLED_S if killed else _FRESH_S
+    fresh = tail.traceback_at is None or ending.at - tail.traceback_at < fresh_s
+    raised = _last_raised(text) if fresh else None
     stopped = stopped or (ending.by_keeper and (raised is None or signum is not None))
     if raised and (signum is None or stopped or signum == signal.SIGABRT):
         return result(ExitKind.LOST_PEER if raised.lost_peer else ExitKind.ERROR, raised.message, raised)
