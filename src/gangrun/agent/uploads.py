@@ -15,7 +15,7 @@ from gangrun.agent.job_folder import remove
 from gangrun.agent.preparation import store_for
 from gangrun.agent.site import Site
 from gangrun.agent.threads import abandonment_check, in_thread, wait_for_event
-from gangrun.model.errors import GangError, UnreachableError
+from gangrun.model.errors import UnreachableError
 from gangrun.model.files import CheckpointId, CheckpointPart, FileEntry, checkpoint_key
 from gangrun.model.wire import Prepare
 from gangrun.transport.blobs import digest_file
@@ -88,7 +88,8 @@ class Uploads:
                     and now - self._failing_since > _GIVE_UP_S
                 ):
                     return self._last_error
-                await wait_for_event(self._wake, _RETRY_S if self._sending else None)
+                busy = self._sending or self._failing_since is not None
+                await wait_for_event(self._wake, _RETRY_S if busy else None)
             return None
         finally:
             loop.remove_reader(doorbell)
@@ -114,16 +115,23 @@ class Uploads:
             if task.done():
                 del self._sending[rank]
                 task.result()
-        folders = self._folders
+        folders, refused = self._folders, False
         for folder in (folders.sending, folders.ready):  # an earlier agent may have left some in `sending`
             for name in parts_in(folder):
-                if name.rank not in self._sending:
-                    with suppress(FileNotFoundError):  # the rank has just dropped it
-                        (folder / str(name)).rename(folders.sending / str(name))
-                        self._moved_at = time.monotonic()
-                        task = self._sending[name.rank] = asyncio.create_task(self._send(name))
-                        task.add_done_callback(lambda _: self._wake.set())
-        return bool(self._sending)
+                if name.rank in self._sending:
+                    continue
+                try:
+                    (folder / str(name)).rename(folders.sending / str(name))
+                except FileNotFoundError:
+                    continue  # the rank has just dropped it
+                except OSError as error:  # on a full disk even a rename may fail
+                    self._note_failure(name, error)
+                    refused = True
+                    continue
+                self._moved_at = time.monotonic()
+                task = self._sending[name.rank] = asyncio.create_task(self._send(name))
+                task.add_done_callback(lambda _: self._wake.set())
+        return refused or bool(self._sending)
 
     async def _send(self, name: PartName) -> None:
         folder = self._folders.sending / str(name)
@@ -131,13 +139,13 @@ class Uploads:
             try:
                 async with self._turns:
                     part = await in_thread(self._put, name, folder)
+                # Out of `sending` first: a part that is half deleted must never be sent as if it were whole.
+                spent = folder.rename(self._folders.writing / f"spent-{name}")
                 break
-            except (GangError, OSError) as error:
+            except Exception as error:  # whatever it is, it must not end the saving of a job that trains on
                 self._note_failure(name, error)
                 await asyncio.sleep(_RETRY_S)
         self._failing_since = None
-        # Out of `sending` first: a part that is half deleted must never be sent as if it were whole.
-        spent = folder.rename(self._folders.writing / f"spent-{name}")
         if name.serial > self._settled:
             with suppress(OSError):  # only a restarted agent would miss it
                 (_sent(self._folders) / str(name)).write_bytes(msgspec.json.encode(part))

@@ -1,0 +1,34 @@
+"""Uploads outlast trouble on their own node. The store and the full disk are stand-ins."""
+
+import asyncio
+import errno
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from gangrun.agent import uploads
+from gangrun.model.wire import RunId
+from gangrun.worker.parts import PartFolders, PartName
+
+
+@pytest.mark.parametrize("refusing", ["sending", "writing"])
+def test_a_rename_that_a_full_disk_refuses_is_tried_again(tmp_path, monkeypatch, refusing):
+    uploads.make_folders(tmp_path)
+    name, said, rename = PartName(1, 7, 0), [], Path.rename
+    (PartFolders(tmp_path).ready / str(name)).mkdir()
+
+    def rename_after_a_warning(source, target):
+        if target.parent.name == refusing and not said:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", rename_after_a_warning)
+    monkeypatch.setattr(uploads, "_RETRY_S", 0.01)
+    site, order = SimpleNamespace(online=asyncio.Event()), SimpleNamespace(run=RunId("1", "u", 1))
+    sender = uploads.Uploads(site, order, tmp_path, [0] * 16, lambda: None, said.append)
+    sender.finish()
+
+    assert asyncio.run(sender.run()) is None
+    assert list(sender.unsettled) == [name]
+    assert "No space left" in said[0]
