@@ -16,7 +16,6 @@ from gangrun.agent.run import ORDER_FILE, Run
 from gangrun.agent.shipping import Shipper
 from gangrun.agent.site import Site
 from gangrun.agent.threads import in_thread
-from gangrun.model.errors import GangError
 from gangrun.model.wire import Prefetch, Prepare, RunId, RunPhase
 
 log = logging.getLogger(__name__)
@@ -110,7 +109,7 @@ class Runs:
                 job.path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 await keeper.start()
                 await Workplace(self._site, order.spec, job, job.path, keeper, _nothing).build_ahead()
-            except (GangError, OSError) as error:
+            except Exception as error:  # one job's odd pyproject.toml must not end the agent
                 log.info(
                     "Could not build ahead for job %s, which will try for itself: %s", order.run.job, error
                 )
