@@ -50,9 +50,7 @@ class Runs:
         """Takes over what an earlier agent left, before the server hears of this one."""
         await in_thread(remove, self._trash_path)
         for path in sorted(self._ahead_path.glob("*")):
-            keeper = KeeperLink(path, _nothing, _nothing)
-            await keeper.attach()
-            await self._end_building_ahead(keeper, path)
+            await self._end_leftover(path)
         for path in sorted(self._jobs_path.glob("[!.]*-*")):
             job_id, _, uid = path.name.rpartition("-")
             job = self._folder_of(RunId(job_id, uid, 0))
@@ -60,7 +58,8 @@ class Runs:
                 try:
                     order = msgspec.msgpack.decode(order_file.read_bytes(), type=Prepare)
                 except msgspec.DecodeError:
-                    self._discard(order_file.parent)  # cut short, so its keeper was never started
+                    # Cut short, or another release's. Ranks that nobody adopts would hold their GPUs for ever.
+                    await self._end_leftover(order_file.parent)
                     continue
                 run = self.by_id[order.run] = Run(self._site, self._shipper, job, order, self._changed)
                 await run.attach()
@@ -113,9 +112,14 @@ class Runs:
                 log.info(
                     "Could not build ahead for job %s, which will try for itself: %s", order.run.job, error
                 )
-            await self._end_building_ahead(keeper, job.path)
+            await self._end_and_remove(keeper, job.path)
 
-    async def _end_building_ahead(self, keeper: KeeperLink, path: Path) -> None:
+    async def _end_leftover(self, path: Path) -> None:
+        keeper = KeeperLink(path, _nothing, _nothing)
+        await keeper.attach()
+        await self._end_and_remove(keeper, path)
+
+    async def _end_and_remove(self, keeper: KeeperLink, path: Path) -> None:
         keeper.send("end", patience_s=0)
         await keeper.finish()
         await in_thread(remove, path)
