@@ -26,6 +26,8 @@ from gangrun.transport.stores import open_store
 log = logging.getLogger(__name__)
 _ALONE_AFTER_S = 3.0
 """When told to leave while the server is away: how long to wait for it before signalling the ranks itself."""
+_FIRST_CHECK_S = 3.0
+"""How long adopted jobs wait for a slow health check. The server soon gives up a node that stays away."""
 
 
 async def serve(
@@ -63,8 +65,10 @@ class Agent:
         try:
             async with self._tasks:
                 await self._runs.adopt()
-                await self._check_health()
-                for work in (self._control.run(), self._shipper.run(), self._keep_checking_health()):
+                checked = asyncio.Event()
+                self._spawn(self._keep_checking_health(checked))
+                await wait_for_event(checked, _FIRST_CHECK_S if self._runs.alive else None)
+                for work in (self._control.run(), self._shipper.run()):
                     self._spawn(work)
                 await leave.wait()
                 await self._leave()
@@ -141,10 +145,11 @@ class Agent:
     def _tell_state(self) -> None:
         self._control.tell(wire.Changed, lambda: wire.Changed(self.facts, self._health))
 
-    async def _keep_checking_health(self) -> None:
+    async def _keep_checking_health(self, checked: asyncio.Event) -> None:
         while True:
-            await asyncio.sleep(self._settings.health_interval_s)
             await self._check_health()
+            checked.set()
+            await asyncio.sleep(self._settings.health_interval_s)
 
     async def _check_health(self) -> None:
         def held() -> set[str]:

@@ -23,6 +23,8 @@ async def find_problem(data: Path, gpus: Gpus, script: str | None, env: dict[str
             return problem or (await _script_problem(script, env) if script else None)
     except TimeoutError:
         return f"its health checks did not finish in {_PATIENCE_S} s"
+    except OSError as error:  # no memory, processes or descriptors to spare
+        return f"its health check could not be started: {error}"
 
 
 def _disk_problem(data: Path) -> str | None:
