@@ -55,6 +55,7 @@ class Run:
         self._uploading: asyncio.Task[str | None] | None = None
         self._taking_stacks: asyncio.Task[None] | None = None
         self._kill: wire.Kill | None = None
+        self._signal_due = False
 
     async def live(self, in_the_way: list["Run"]) -> None:
         """`in_the_way` must exit first: they hold the same GPUs, or the same folder."""
@@ -103,7 +104,8 @@ class Run:
                         order, ranks_gone=self.phase is not RunPhase.RUNNING or bool(self._exits())
                     )
             case wire.Signal():
-                self._keeper.send("signal", signal=int(signal.Signals[self.order.spec.stop_signal]))
+                self._signal_due = True
+                self._signal_if_due()
             case wire.Kill():
                 self._obey_kill(order)
             case wire.TakeStacks():
@@ -168,6 +170,7 @@ class Run:
             board = Board.create(str(self.folder), order.first_rank, order.grant.procs)
             self._keeper.send("launch", plans=workplace.plans(order, layout))
             self._watch_ranks(board)
+            self._signal_if_due()
         except (GangError, OSError) as error:
             self._fail(CauseKind.SETUP, str(error), error.output if isinstance(error, SetupError) else "")
         except Exception as error:
@@ -229,6 +232,11 @@ class Run:
     async def _take_stacks(self) -> None:
         self._stacks = await progress.take_stacks(self._keeper, self.folder / "stacks")
         self._changed()
+
+    def _signal_if_due(self) -> None:
+        """The keeper signals only once, and the order may follow the start before the ranks exist."""
+        if self._signal_due and self.phase is RunPhase.RUNNING:
+            self._keeper.send("signal", signal=int(signal.Signals[self.order.spec.stop_signal]))
 
     def _obey_kill(self, order: wire.Kill) -> None:
         self._kill = order
