@@ -58,7 +58,7 @@ class Runs:
                 try:
                     order = msgspec.msgpack.decode(order_file.read_bytes(), type=Prepare)
                 except msgspec.DecodeError:
-                    # Cut short, or another release's. Ranks that nobody adopts would hold their GPUs for ever.
+                    # Cut short, or another release's. Ranks that nobody adopts would keep their GPUs.
                     await self._end_leftover(order_file.parent)
                     continue
                 run = self.by_id[order.run] = Run(self._site, self._shipper, job, order, self._changed)
