@@ -110,6 +110,20 @@ def test_a_preemptible_job_saves_and_stops_when_its_window_closes(trio):
     assert trio.json("why", job)["expected_start"] > (now + timedelta(hours=22)).timestamp()
 
 
+def test_one_command_has_a_running_job_give_way_now_and_carry_on_in_a_window(trio):
+    job = trio.start_counting("-N", 3, *WHOLE_NODE)
+    urgent = trio.submit(*WHOLE_NODE, "true")
+    opens = datetime.now(UTC).replace(second=0, microsecond=0) + timedelta(hours=5)
+    assert trio.gang("suspend", job, "--window", "tonight", check=False).returncode != 0
+
+    trio.gang("suspend", job, "--window", f"{opens:%H:%M}-{opens + timedelta(hours=1):%H:%M} UTC")
+
+    trio.wait_for_end(urgent)
+    assert trio.json("why", job)["expected_start"] == opens.timestamp()
+    trio.gang("suspend", job, "--window", "Mon-Sun")
+    assert trio.wait_until_under_way(job, 2)["resumed_step"] is not None
+
+
 def test_a_sweep_keeps_to_its_limit_and_what_comes_after_waits_for_all_of_it(trio):
     sweep = trio.submit("--array", "0-5%2", "sh", "-c", "echo $GANG_ARRAY_INDEX; sleep 0.3")
 

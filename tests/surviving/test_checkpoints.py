@@ -68,6 +68,17 @@ def test_every_rank_reads_all_files_on_any_node_at_any_world_size(trio):
     assert [path.read_text() for path in sorted(trio.project.glob("out/**/shards/*"))] == ["0@20", "2@20"]
 
 
+def test_a_linked_folder_is_stored_as_its_files(trio):
+    trio.write("tokenizer/vocabulary", "words")
+    script = (
+        "with gangrun.checkpoint(1) as folder: (folder / 'link').symlink_to(os.path.abspath('tokenizer'))"
+    )
+
+    source = trio.wait_for_end(trio.submit("python", "-c", f"import gangrun, os\n{script}"))
+
+    assert read_back(trio, source["id"]) == ["1 link/vocabulary=words"]
+
+
 def test_only_the_last_few_are_kept_in_a_shared_folder(trio, tmp_path):
     options = ("-N", 3, "--checkpoint-store", tmp_path / "store", "--keep-checkpoints", 2)
 

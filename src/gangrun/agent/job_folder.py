@@ -44,7 +44,7 @@ class JobFolder:
         if self.work.exists():
             return
         draft = self._fetch(connection, snapshot, cache)
-        stamps = {relative: _stamp(status) for relative, status in _walk(draft).items()}
+        stamps = {relative: _stamp(status) for relative, status in _walk(draft, []).items()}
         write_file(self._unpacked, msgspec.json.encode(stamps))
         draft.rename(self.work)
 
@@ -101,10 +101,15 @@ def _stamp(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _walk(root: Path) -> dict[str, os.stat_result]:
+def _walk(root: Path, unreadable: list[str]) -> dict[str, os.stat_result]:
     """Files and links, without following links."""
+
+    def note(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            unreadable.append(os.path.relpath(error.filename, root))
+
     found = {}
-    for parent, children, files in os.walk(root):
+    for parent, children, files in os.walk(root, onerror=note):
         children[:] = sorted(
             name for name in children if not (name in _NEVER_RESULTS or name.endswith(".egg-info"))
         )
@@ -120,7 +125,7 @@ def _walk(root: Path) -> dict[str, os.stat_result]:
 def _describe(root: Path, unchanged: Stamps, sources: dict[str, Path], skipped: list[str]) -> Manifest:
     check_wanted = abandonment_check()
     files, links = [], {}
-    for relative, status in _walk(root).items():
+    for relative, status in _walk(root, skipped).items():
         if unchanged.get(relative) == _stamp(status):
             continue
         check_wanted()

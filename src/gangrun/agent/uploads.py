@@ -182,7 +182,11 @@ class Uploads:
 
         checkpoint = CheckpointId(self._order.run.attempt, name.serial)
         files = []
-        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        # Links are followed: another node could not.
+        found = (
+            Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names
+        )
+        for path in sorted(path for path in found if path.is_file()):
             status = path.stat()
             relative = os.fsencode(path.relative_to(folder)).decode(errors="backslashreplace")
             entry = FileEntry(

@@ -148,20 +148,23 @@ def release(jobs: tuple[str, ...], as_json: bool) -> int:
 
 @click.command()
 @jobs_argument
+@click.option("--window", metavar="WINDOW", help="Carry on by itself in this window, such as 22:00-06:00.")
 @json_option
 @server_options
-def suspend(jobs: tuple[str, ...], as_json: bool) -> int:
+def suspend(jobs: tuple[str, ...], window: str | None, as_json: bool) -> int:
     """Have jobs save and give up their nodes, until `gang resume`.
 
     \b
-    Example:
+    Examples:
       gang suspend 12
+      gang suspend 12 --window 22:00-06:00
     """
 
     def describe(job: JobSummary) -> str:
-        return _once_stopped(job, "is being suspended" if job.state is JobState.RUNNING else "is suspended")
+        doing = "is being suspended" if job.state is JobState.RUNNING else "is suspended"
+        return _once_stopped(job, f"{doing}, and carries on in the window {window}" if window else doing)
 
-    return _steer(jobs, Client.suspend, describe, as_json)
+    return _steer(jobs, lambda client, job: client.suspend(job, window), describe, as_json)
 
 
 @click.command()

@@ -164,8 +164,12 @@ class Client:
     def hold(self, job: str) -> list[api.JobSummary]:
         return self._steer(job, "/hold")
 
-    def suspend(self, job: str) -> list[api.JobSummary]:
-        return self._steer(job, "/suspend")
+    def suspend(self, job: str, window: str | None = None) -> list[api.JobSummary]:
+        from gangrun.client.zone import zoned_window
+
+        return self._steer(
+            job, "/suspend", api.SuspendRequest(None if window is None else zoned_window(window))
+        )
 
     def resume(self, job: str, time_s: float | None = None) -> list[api.JobSummary]:
         return self._steer(job, "/resume", api.ResumeRequest(time_s))

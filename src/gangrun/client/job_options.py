@@ -106,10 +106,9 @@ def _framework(text: str) -> str:
 
 
 def _window(text: str) -> str:
-    from gangrun.client.zone import local_zone
-    from gangrun.model.window import with_zone
+    from gangrun.client.zone import zoned_window
 
-    return with_zone(text, local_zone(os.environ))
+    return zoned_window(text)
 
 
 def _path(text: str) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +12,10 @@ from msgspec import Struct, inspect
 
 from gangrun.client.config_file import read_mapping
 from gangrun.client.spelling import suggestion
-from gangrun.client.zone import local_zone
+from gangrun.client.zone import zoned_window
 from gangrun.model.errors import InvalidError
 from gangrun.model.policy import WEB_ADDRESS, Policy
 from gangrun.model.units import parse_duration
-from gangrun.model.window import with_zone
 
 _UNSET = ("", "none", "null", "~", "unset")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -192,7 +190,7 @@ def _seconds(text: str, where: str) -> str:
 
 def _window(text: str, where: str) -> str:
     try:
-        return with_zone(text, local_zone(os.environ))
+        return zoned_window(text)
     except InvalidError as error:
         raise InvalidError(f"{where}: {error}") from None
 

@@ -7,6 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from gangrun.model.window import with_zone
+
+
+def zoned_window(text: str) -> str:
+    return with_zone(text, local_zone(os.environ))
+
 
 def local_zone(environ: Mapping[str, str]) -> str:
     """Its name, such as `Europe/Paris`; failing that, its present offset."""

@@ -64,8 +64,8 @@ class Core:
                 jobs.cancel(cluster, self.scheduler, cluster.job(job), now)
             case events.HoldJob(job):
                 jobs.hold(cluster, cluster.job(job))
-            case events.Suspend(job):
-                jobs.suspend(cluster, self.scheduler, cluster.job(job))
+            case events.Suspend(job, window):
+                jobs.suspend(cluster, self.scheduler, cluster.job(job), window)
             case events.Resume(job, time_s):
                 jobs.resume(cluster, self.scheduler, cluster.job(job), time_s)
             case events.Revive(record, time_s):

@@ -31,6 +31,8 @@ class HoldJob(Struct, frozen=True):
 
 class Suspend(Struct, frozen=True):
     job: str
+    window: str | None = None
+    """With one, it waits for that window instead of for `Resume`."""
 
 
 class Resume(Struct, frozen=True):

@@ -14,6 +14,7 @@ from gangrun.model.errors import ConflictError, InvalidError, NotFoundError
 from gangrun.model.files import Checkpoint
 from gangrun.model.job import ArrayMember, Budget, Job, JobState, Pause, StopKind
 from gangrun.model.spec import SERVER_STORE, JobSpec
+from gangrun.model.window import parse_window
 
 
 def submit(cluster: Cluster, scheduler: Scheduler, event: Submit) -> None:
@@ -76,9 +77,12 @@ def hold(cluster: Cluster, job: Job) -> None:
     cluster.save(job)
 
 
-def suspend(cluster: Cluster, scheduler: Scheduler, job: Job) -> None:
+def suspend(cluster: Cluster, scheduler: Scheduler, job: Job, window: str | None) -> None:
     _require_open(job)
-    job.pause, job.restarting = Pause.SUSPENDED, False
+    if window is not None:
+        parse_window(window)
+        job.spec = replace(job.spec, window=window)
+    job.pause, job.restarting = Pause.SUSPENDED if window is None else None, False
     cluster.save(job)
     if job.active:
         attempts.request_stop(cluster, scheduler, job, StopKind.SUSPENDED, "it was suspended")

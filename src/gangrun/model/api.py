@@ -54,6 +54,11 @@ class CancelRequest(Struct, frozen=True):
     """Skip the grace period."""
 
 
+class SuspendRequest(Struct, frozen=True):
+    window: Annotated[str, Meta(max_length=500)] | None = None
+    """Becomes the job's window, in which it carries on by itself."""
+
+
 class ResumeRequest(Struct, frozen=True):
     time_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     """A new allowance of running time, counted from now."""

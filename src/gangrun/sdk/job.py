@@ -134,8 +134,9 @@ class Job(Generic[R]):
     def hold(self) -> None:
         self._client.hold(self.id)
 
-    def suspend(self) -> None:
-        self._client.suspend(self.id)
+    def suspend(self, *, window: str | None = None) -> None:
+        """Until `resume`; or, with a `window`, until that next opens."""
+        self._client.suspend(self.id, window)
 
     def resume(self, *, time: Duration | None = None) -> None:
         """Lets a held, suspended, failed or cancelled job go on; `time` is a new allowance."""

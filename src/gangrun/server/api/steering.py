@@ -7,7 +7,7 @@ from litestar import post
 from litestar.params import JSONBody
 
 from gangrun.core import events
-from gangrun.model.api import CancelRequest, JobSummary, PriorityRequest, ResumeRequest
+from gangrun.model.api import CancelRequest, JobSummary, PriorityRequest, ResumeRequest, SuspendRequest
 from gangrun.model.errors import ConflictError, GangError
 from gangrun.model.job import Job, JobState
 from gangrun.server import views
@@ -31,9 +31,12 @@ async def hold(request: Call, job_id: JobId) -> list[JobSummary]:
 
 
 @post("/jobs/{job_id:str}/suspend", status_code=200)
-async def suspend(request: Call, job_id: JobId) -> list[JobSummary]:
+async def suspend(
+    request: Call, job_id: JobId, data: JSONBody[SuspendRequest | None] = None
+) -> list[JobSummary]:
     """Takes an array's id too."""
-    return await _steer(request, job_id, lambda job: events.Suspend(_unended(job)))
+    window = data.window if data else None
+    return await _steer(request, job_id, lambda job: events.Suspend(_unended(job), window))
 
 
 @post("/jobs/{job_id:str}/resume", status_code=200)
