@@ -3,6 +3,7 @@
 import json
 import stat
 
+import pytest
 from support.waiting import until
 
 NO_SERVER = {"GANG_SERVER": "", "GANG_TOKEN": ""}
@@ -152,6 +153,7 @@ def test_ps_leaves_out_old_jobs_only_once_they_have_ended(trio):
     assert trio.json("ps", "--name", "many")[0]["id"] == old, "the last to end stays, however old"
 
 
+@pytest.mark.slow
 def test_an_administrator_looks_after_nodes_policy_and_usage(cluster):
     node = cluster.add_node("n1", "--gpus", "0,1", "--label", "rack=a")
     cluster.gang("run", "--gpus", "all", "--require", "rack=a", "true", env={"GANG_USER": "first"})
@@ -191,6 +193,7 @@ def test_a_login_is_checked_kept_private_and_shown_to_no_other_server(trio, tmp_
     assert "n1" in trio.gang("--server", trio.url, "nodes", "--token", trio.token, env=env).stdout
 
 
+@pytest.mark.slow
 def test_a_shell_completes_commands_ids_and_queues(trio):
     def offered(line):
         words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" ")), "_GANG_COMPLETE": "bash_complete"}

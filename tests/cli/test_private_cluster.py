@@ -33,6 +33,7 @@ def gang(tmp_path):
     kill_job_processes(tmp_path)
 
 
+@pytest.mark.slow
 def test_looking_around_and_mistakes_start_nothing(gang, tmp_path):
     assert [gang(name, "--json").stdout for name in ("ps", "nodes", "queues", "usage")] == ["[]\n"] * 4
     assert "gang run" in gang("show", "1").stderr
@@ -42,6 +43,7 @@ def test_looking_around_and_mistakes_start_nothing(gang, tmp_path):
     assert not (tmp_path / "home").exists()
 
 
+@pytest.mark.slow
 def test_gang_check_needs_no_server(gang):
     checked = gang("check", "-N", "1", "--no-torch", "--json")
     assert checked.returncode == 0, checked.stderr

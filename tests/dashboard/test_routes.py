@@ -31,6 +31,7 @@ def test_events_tell_what_changed(server):
         assert "cluster" in heard
 
 
+@pytest.mark.slow
 def test_an_open_page_does_not_hold_up_a_server_that_stops(start_server):
     server = start_server()
     with closing(topics(server)) as heard:

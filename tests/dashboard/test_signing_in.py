@@ -127,6 +127,7 @@ def test_gang_ui_hands_the_link_to_the_browser(server, tmp_path):
     assert sign_in(server, (tmp_path / "link").read_text().rpartition("/")[2])
 
 
+@pytest.mark.slow
 def test_with_the_clusters_ca_gang_ui_gives_the_fingerprint_and_a_new_token_ends_sessions(start_server):
     server = start_server(host="0.0.0.0")
     certificate = ssl.PEM_cert_to_DER_cert(ssl.get_server_certificate(("127.0.0.1", server.port)))

@@ -67,6 +67,7 @@ def running_job(cluster, flow):
     return until(found, "the flow's job")[0]["id"]
 
 
+@pytest.mark.slow
 def test_a_parallel_step_is_one_gang_and_a_retry_resumes_from_its_checkpoint(trio):
     trio.copy_lockstep()
     write_flow(

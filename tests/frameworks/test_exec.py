@@ -4,6 +4,7 @@ import random
 import subprocess
 
 import psutil
+import pytest
 from support.cluster import GANG
 from support.waiting import until
 
@@ -77,6 +78,7 @@ def test_all_that_it_started_dies_with_the_client_or_with_the_job(trio):
     wait_until_dead(seconds)
 
 
+@pytest.mark.slow
 def test_it_ends_with_the_agent_and_works_again_with_the_next(cluster):
     (node,) = cluster.add_nodes(1)
     job = idle_job(cluster, nodes=1)
@@ -92,6 +94,7 @@ def test_it_ends_with_the_agent_and_works_again_with_the_next(cluster):
     assert len(cluster.job(job)["attempts"]) == 1
 
 
+@pytest.mark.slow
 def test_refusals_name_the_cause(trio):
     job = idle_job(trio)
 

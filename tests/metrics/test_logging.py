@@ -199,6 +199,7 @@ def test_replayed_steps_replace_abandoned_ones_and_a_killed_rank_loses_no_point(
     assert "did you mean 'loss'?" in trio.gang("metrics", job, "los", check=False).stderr
 
 
+@pytest.mark.slow
 def test_training_logs_on_while_server_and_agent_are_dead_and_every_point_arrives(cluster):
     (node,) = cluster.add_nodes(1)
     script = f"""

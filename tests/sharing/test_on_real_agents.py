@@ -136,6 +136,7 @@ def test_a_sweep_keeps_to_its_limit_and_what_comes_after_waits_for_all_of_it(tri
     assert started_at(summary) >= max(attempt["ended_at"] for attempt in attempts)
 
 
+@pytest.mark.slow
 def test_policy_changes_take_effect_without_a_restart_and_survive_one(cluster):
     cluster.add_nodes(2)
     cluster.gang("policy", "set", "queues.default.max_nodes", 1)

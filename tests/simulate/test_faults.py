@@ -30,6 +30,7 @@ def test_the_invariants_hold_through_many_more_faults():
     run_seeds(50, 350)
 
 
+@pytest.mark.slow
 def test_a_seed_tells_the_same_story_whatever_the_hash_seed():
     code = "from gangrun.sim.faults.simulation import simulate\nfor seed in range(12): simulate(seed, print)"
     stories = [

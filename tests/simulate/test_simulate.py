@@ -81,6 +81,7 @@ def test_utilization_is_the_traces_work_over_the_clusters_time(run):
     assert figures(run("--json", "--policy", "fifo"))["utilization"] == pytest.approx(8 / 12)
 
 
+@pytest.mark.slow
 def test_lending_beats_both_starvations_on_a_busy_cluster(run):
     options = ["--json", "--preemptible", "0.5"]
     default, fifo, greedy = (

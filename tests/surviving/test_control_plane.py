@@ -73,6 +73,7 @@ def test_training_goes_on_while_the_server_is_dead_and_no_line_is_lost_or_double
     numbers.check_nothing_was_lost()
 
 
+@pytest.mark.slow
 def test_a_restarted_agent_adopts_its_ranks_and_keeps_their_gpus_booked(cluster):
     node, _ = cluster.add_nodes(2, "--gpus", "0")
     numbers = Numbers(cluster, "--gpus", 1)
@@ -89,6 +90,7 @@ def test_a_restarted_agent_adopts_its_ranks_and_keeps_their_gpus_booked(cluster)
     cluster.wait_for_end(rival)
 
 
+@pytest.mark.slow
 def test_a_job_that_ends_while_server_and_agents_are_all_dead_still_succeeds(cluster):
     nodes = cluster.add_nodes(2)
     numbers = Numbers(cluster)

@@ -142,6 +142,7 @@ def test_a_frozen_node_that_thaws_in_the_next_attempt_cannot_join_report_or_comm
     assert old[0] != new[0]
 
 
+@pytest.mark.slow
 def test_a_node_that_fails_jobs_which_pass_elsewhere_is_avoided_and_then_quarantined(cluster):
     cluster.add_node("broken", env={"LIBRARY": "missing_library"})
     script = cluster.write("train.py", "import os; __import__(os.environ.get('LIBRARY', 'json'))")
@@ -177,6 +178,7 @@ def test_a_failing_health_check_keeps_jobs_off_a_node_until_it_passes(cluster):
     cluster.wait_for_end(job)
 
 
+@pytest.mark.slow
 def test_a_drained_node_finishes_its_jobs_unless_told_to_hand_them_over(cluster):
     cluster.add_nodes(2)
     job = cluster.start_counting()

@@ -96,6 +96,7 @@ def test_a_scripts_own_header_wins_over_the_folders_files(trio, wheels):
     assert "greeting 2" in trio.gang("run", *wheels, "hello.py").stdout
 
 
+@pytest.mark.slow
 def test_a_lock_file_pins_what_pyproject_leaves_open(trio, wheels, tmp_path):
     project = (
         '[project]\nname = "p"\nversion = "0"\nrequires-python = ">=3.11"\ndependencies = ["greeting"]\n'

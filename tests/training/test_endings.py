@@ -3,6 +3,7 @@
 import signal
 
 import psutil
+import pytest
 from support.cluster import job_processes, send
 from support.waiting import until
 
@@ -30,6 +31,7 @@ def alive(processes):
     ]
 
 
+@pytest.mark.slow
 def test_cancelling_a_shell_wrapped_launcher_leaves_nothing_alive_when_slots_come_free(trio):
     trio.write("stubborn.py", STUBBORN)
     trio.write("run.sh", "torchrun --standalone --nnodes 1 --nproc-per-node 2 stubborn.py | cat\n")

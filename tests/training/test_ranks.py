@@ -129,6 +129,7 @@ def default_port_taken():
         yield
 
 
+@pytest.mark.slow
 def test_two_torch_gangs_share_nodes_while_torchs_default_port_is_taken(trio, default_port_taken, tmp_path):
     trio.write(
         "meet.py",

@@ -97,6 +97,7 @@ def test_https_to_a_plain_server_says_so(server):
         info(server.url.replace("http", "https"), server.admin_token)
 
 
+@pytest.mark.slow
 def test_the_token_alone_makes_tls_trusted(start_server, tmp_path):
     server = start_server(host="0.0.0.0")
     assert server.url.startswith("https://")
@@ -125,6 +126,7 @@ def test_the_token_alone_makes_tls_trusted(start_server, tmp_path):
     assert kept.call("POST", "/v1/blobs/missing", []) == []
 
 
+@pytest.mark.slow
 def test_a_sites_certificate_needs_the_systems_trust_and_the_right_name(start_server, tmp_path, monkeypatch):
     key, ca = make_ca()
     (tmp_path / "ca.crt").write_bytes(ca)
