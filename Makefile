@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Most tests wait for processes more than they compute.
-PYTEST := $(BIN)/pytest -n 3 --dist worksteal
+PYTEST := $(BIN)/pytest -n 3
 
 .PHONY: example test test-all lint setup
 
@@ -10,10 +10,10 @@ example: setup  ## Train the example on a local gang of two
 		../$(BIN)/gang run -N 2 --python ../$(BIN)/python digits.py
 
 test: setup  ## The quick tests
-	$(PYTEST)
+	$(PYTEST) --dist worksteal
 
 test-all: setup  ## The rest: slow tests, heavy packages and, as root, hosts made of namespaces
-	$(PYTEST) -m "(slow or hosts or heavy) and not gpu"
+	$(PYTEST) --dist loadgroup -m "(slow or hosts or heavy) and not gpu"
 
 lint: setup
 	$(BIN)/ruff check .
