@@ -3,7 +3,9 @@
 import json
 import math
 import re
+import shlex
 from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from gangrun.client.config_file import read_mapping
 from gangrun.client.spelling import suggestion
 from gangrun.client.zone import zoned_window
 from gangrun.model.errors import InvalidError
-from gangrun.model.policy import WEB_ADDRESS, Policy
+from gangrun.model.policy import WEB_ADDRESS, EnginePolicy, Policy
 from gangrun.model.units import parse_duration
 
 _UNSET = ("", "none", "null", "~", "unset")
@@ -29,6 +31,7 @@ def read_policy(path: Path | str) -> Policy:
             f'{path} holds no settings: to go back to the defaults, write scheduling = "default".'
         )
     try:
+        _keep_types_of_engine_settings(mapping, path)
         return _policy(mapping)
     except InvalidError as error:
         raise InvalidError(f"In {path}, {error}") from None
@@ -40,11 +43,13 @@ def apply_setting(policy: Policy, dotted_key: str, text: str) -> Policy:
     *parents, last = _split_key(inspect.type_info(Policy), dotted_key.strip().split("."), "")
     if text.strip().lower() in _UNSET:
         for name in parents:
-            table = table.get(name, {})
+            table = inner if isinstance(inner := table.get(name), dict) else {}
         table.pop(last.removesuffix("_s") if last not in table else last, None)
     else:
         for name in parents:
             table = table.setdefault(name, {})
+            if not isinstance(table, dict):
+                raise InvalidError(f"{name} in {dotted_key} has no settings under it: set it to none first.")
         table.pop(last.removesuffix("_s"), None)
         table[last] = text
     return _policy(mapping)
@@ -63,13 +68,55 @@ def changed_settings(section: Struct) -> list[str]:
             if isinstance(value, dict):
                 yield from flatten(value, f"{prefix}{key}.")
             else:
-                yield f"{prefix}{key}={','.join(value) if isinstance(value, list) else value}"
+                yield f"{prefix}{key}={','.join(map(str, value)) if isinstance(value, list) else value}"
 
     return list(flatten(_as_mapping(section), ""))
 
 
 def _policy(mapping: dict[str, Any]) -> Policy:
     return msgspec.convert(_parse(inspect.type_info(Policy), mapping, ""), Policy)
+
+
+def _is_engines_own(key: str) -> bool:
+    common = {name.removesuffix("_s") for name in EnginePolicy.__struct_fields__} - {"settings"}
+    return _normal(key).removesuffix("_s") not in common
+
+
+def _keep_types_of_engine_settings(mapping: dict[str, Any], path: Path | str) -> None:
+    """Only the server knows them, and in a piece of a manifest 1000 is not "1000"."""
+
+    def engines(policy: dict[str, Any]) -> list[dict[str, Any]]:
+        def under(table: Any, name: str) -> list[dict[str, Any]]:
+            items = table.items() if isinstance(table, dict) else ()
+            return [item for key, item in items if _normal(key) == name and isinstance(item, dict)]
+
+        return [
+            engine
+            for queues in under(policy, "queues")
+            for queue in queues.values()
+            for engine in under(queue, "engine")
+        ]
+
+    if found := engines(mapping):
+        for engine, typed in zip(found, engines(read_mapping(path)), strict=True):
+            engine.update({key: value for key, value in typed.items() if _is_engines_own(key)})
+
+
+def _parse_engine(kind: inspect.StructType, value: Any, where: str) -> dict[str, Any]:
+    table = value if isinstance(value, dict) else {"kind": value}
+    own = {_normal(key): item for key, item in table.items() if _is_engines_own(key) and item is not None}
+    _refuse_nulls(own, where)
+    common = {key: item for key, item in table.items() if not _is_engines_own(key)}
+    return _parse_struct(kind, common, where) | {"settings": own}
+
+
+def _refuse_nulls(value: Any, where: str) -> None:
+    """TOML, in which the policy is shown, has none."""
+    if value is None:
+        raise InvalidError(f"{where} is empty: give it a value, or leave it out.")
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_nulls(item, _join(where, str(key)))
 
 
 def _without_none(kind: inspect.Type) -> inspect.Type:
@@ -92,6 +139,8 @@ def _split_key(kind: inspect.Type, words: list[str], where: str) -> list[str]:
     if not words:
         return []
     if isinstance(kind, inspect.StructType):
+        if kind.cls is EnginePolicy and _is_engines_own(words[0]):
+            return [_normal(words[0]), *words[1:]]
         field = _field(kind, words[0], where)
         return [_normal(words[0]), *_split_key(field.type, words[1:], _join(where, words[0]))]
     if not isinstance(kind, inspect.DictType):
@@ -109,6 +158,10 @@ def _split_key(kind: inspect.Type, words: list[str], where: str) -> list[str]:
 
 def _parse(kind: inspect.Type, value: Any, where: str) -> Any:
     kind = _without_none(kind)
+    if isinstance(kind, inspect.StructType) and kind.cls is EnginePolicy:
+        return _parse_engine(kind, value, where)
+    if isinstance(kind, inspect.ListType):
+        return _command_words(value, where)
     if isinstance(kind, inspect.StructType | inspect.DictType):
         if not isinstance(value, dict | None):
             inner = kind.fields[0].name.removesuffix("_s") if isinstance(kind, inspect.StructType) else "NAME"
@@ -129,6 +182,16 @@ def _parse(kind: inspect.Type, value: Any, where: str) -> Any:
     if not isinstance(value, str):
         raise InvalidError(f"{where} takes one plain value, not a list or a table.")
     return _parse_scalar(kind, value.strip(), where)
+
+
+def _command_words(value: Any, where: str) -> list[str]:
+    try:
+        words = shlex.split(value) if isinstance(value, str) else value
+    except ValueError:
+        raise InvalidError(f"{where} has a quote that is not closed: close it.") from None
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        raise InvalidError(f"{where} takes a command line, or a list of its words.")
+    return words
 
 
 def _parse_struct(kind: inspect.StructType, table: dict[str, Any], where: str) -> dict[str, Any]:
@@ -204,12 +267,14 @@ def _as_mapping(section: Struct) -> dict[str, Any]:
             continue
         if isinstance(value, Struct):
             mapping[name] = _as_mapping(value)
+        elif isinstance(section, EnginePolicy) and name == "settings":
+            mapping |= deepcopy(value)
         elif isinstance(value, dict):
             mapping[name] = {key: _as_mapping(item) for key, item in value.items()}
         elif name.endswith("_s"):
             mapping[name.removesuffix("_s")] = _duration(value)
         else:
-            mapping[name] = list(value) if isinstance(value, tuple) else _Bare.of(value)
+            mapping[name] = list(value) if isinstance(value, tuple | list) else _Bare.of(value)
     return mapping
 
 
@@ -235,15 +300,21 @@ def _duration(seconds: float) -> str:
 def _toml_lines(table: dict[str, Any], path: list[str]) -> Iterator[str]:
     plain = {key: value for key, value in table.items() if not isinstance(value, dict)}
     if path and (plain or not table):
-        yield f"\n[{'.'.join(key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _toml(key) for key in path)}]"
+        yield f"\n[{'.'.join(map(_toml_key, path))}]"
     for key, value in plain.items():
-        yield f"{key} = {_toml(value)}"
+        yield f"{_toml_key(key)} = {_toml(value)}"
     for key, value in table.items():
         if key not in plain:
             yield from _toml_lines(value, [*path, key])
 
 
-def _toml(value: str | list[str]) -> str:
+def _toml_key(key: str) -> str:
+    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _toml(key)
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_toml_key(key)} = {_toml(item)}' for key, item in value.items())}}}"
     if isinstance(value, list):
         return f"[{', '.join(map(_toml, value))}]"
     if isinstance(value, _Bare):

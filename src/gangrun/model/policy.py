@@ -1,6 +1,6 @@
 """The administrator's settings. They change without a restart."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -21,6 +21,26 @@ class Quota(Struct, frozen=True, kw_only=True):
     """Preemptible jobs may go beyond it while others leave their share idle."""
 
 
+class EnginePolicy(Struct, frozen=True, kw_only=True):
+    """Where a queue's nodes come from, if not from agents that stay."""
+
+    kind: str = ""
+    command: list[str] = []
+    """How to run `gang` on its nodes. Empty: as the engine thinks best."""
+    agent_options: list[str] = []
+    server: Annotated[str, Meta(pattern=WEB_ADDRESS)] | None = None
+    """The server's URL as its nodes reach it, where that is not the one that it prints."""
+    max_pending: Annotated[int, Meta(ge=1, le=100_000)] = 16
+    """How many jobs may wait in the engine's own queue. The others wait here, in order."""
+    gather_s: Span = 600
+    """How long a part of a gang is kept while the rest does not come."""
+    alone_s: Span = 900
+    """How long an agent carries on without its server."""
+    poll_s: Span = 10
+    settings: dict[str, Any] = {}
+    """The engine's own. In a policy file they stand beside the others."""
+
+
 class QueuePolicy(Struct, frozen=True, kw_only=True):
     max_nodes: Annotated[int, Meta(ge=1, le=100_000)] | None = None
     max_time_s: Span | None = None
@@ -36,6 +56,7 @@ class QueuePolicy(Struct, frozen=True, kw_only=True):
     prefer: tuple[str, ...] = ("rack", "zone")
     """Labels, narrowest first, that a gang is kept within where it can be."""
     quota: Quota | None = None
+    engine: EnginePolicy | None = None
 
 
 class UserPolicy(Struct, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from litestar.params import FromPath, JSONBody, QueryParameter
 
 from gangrun import __version__
 from gangrun.core import events
+from gangrun.engines.registry import check_engines
 from gangrun.model.api import DrainRequest, NodeView, QueueView, ServerInfo, UsageRow
 from gangrun.model.errors import NotFoundError
 from gangrun.model.job import JobState
@@ -79,6 +80,7 @@ async def read_policy(request: Call) -> Policy:
 @put("/policy")
 async def set_policy(request: Call, data: JSONBody[Policy]) -> Policy:
     """Replaces the whole policy."""
+    await in_thread(check_engines, data)
     await services_of(request).writer.run(lambda batch: batch.apply(events.SetPolicy(data)))
     return data
 
