@@ -14,6 +14,7 @@ from gangrun.server.api.access import ADMIN, AGENT, Gate
 from gangrun.server.api.app import MAX_MESSAGE_BYTES, make_app
 from gangrun.server.blobs import BlobStore
 from gangrun.server.db.database import Database
+from gangrun.server.health import with_health
 from gangrun.server.logs.writing import Logs
 from gangrun.server.metrics.files import MetricFiles
 from gangrun.server.services import Services
@@ -110,7 +111,7 @@ class Server:
     async def _web_server(self, tls: ssl.SSLContext | None) -> uvicorn.Server:
         """Started without `serve()`, which would take over signals and wake ten times a second."""
         config = uvicorn.Config(
-            self._gate,
+            with_health(self._gate, ready=True),
             interface="asgi3",
             http="httptools",
             ws="websockets-sansio",
