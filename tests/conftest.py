@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from support.box import Box
 from support.cluster import Cluster
 from support.hosts import HostsCluster
 
@@ -16,6 +17,13 @@ def cluster(tmp_path):
 def hosts(tmp_path):
     """The same, with the server and each node on a host of its own. Tests that use it are marked `hosts`."""
     with HostsCluster(tmp_path / "cluster") as running:
+        yield running
+
+
+@pytest.fixture
+def box(tmp_path):
+    """A throwaway machine with no route out. Tests that use it are marked `hosts`."""
+    with Box(tmp_path / "box") as running:
         yield running
 
 
@@ -41,5 +49,5 @@ def trio(_shared_cluster):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "hosts" in getattr(item, "fixturenames", ()):
+        if {"hosts", "box"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.hosts)
