@@ -105,6 +105,7 @@ class Cluster:
     """On loopback. Commands run in `project`, which is therefore what jobs take along."""
 
     listen_host = "127.0.0.1"
+    run_as = "root" if os.geteuid() == 0 else None  # the tests' users have no Unix accounts
 
     def __init__(self, root, server_options=()):
         self.root = root
@@ -163,6 +164,8 @@ class Cluster:
         """Offers 4 CPUs and no GPUs, unless the options say otherwise. `gang` picks the agent's Python."""
         data = self.root / name
         argv = [*self.enter(name), gang, "agent", "--data", str(data), "--name", name, "--cpus", "4"]
+        if self.run_as:
+            argv += ["--run-as", self.run_as]
         variables = clean_environment(GANG_SERVER=self.url, GANG_TOKEN=self.agent_token, **(env or {}))
         node = self.nodes[name] = Node(
             [*argv, "--gpus", "none", *self.network_options(), *options], variables, data
@@ -198,13 +201,15 @@ class Cluster:
     def copy_lockstep(self):
         self.copy(Path(__file__).with_name("lockstep.py"))
 
-    def start_counting(self, *options, save_every=None, wait=True):
+    def start_counting(self, *options, save_every=None, wait=True, env=None):
         """Submits `counting.py`, which runs until `finish`."""
         self.copy_lockstep()
         self.copy(Path(__file__).with_name("counting.py"))
         self._finish_files += 1
         finish_file = self.root / f"finish-{self._finish_files}"
-        job = self.submit(*options, "counting.py", finish_file, *([save_every] if save_every else []))
+        job = self.submit(
+            *options, "counting.py", finish_file, *([save_every] if save_every else []), env=env
+        )
         if wait:
             self.wait_until_under_way(job, 1)
         return job

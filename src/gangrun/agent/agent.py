@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gangrun.agent import facts, guests, health, identity, network
+from gangrun.agent.acting import acting
 from gangrun.agent.control import Control
 from gangrun.agent.run import Run
 from gangrun.agent.runs import Runs
@@ -64,7 +65,7 @@ class Agent:
     async def run(self, leave: asyncio.Event) -> None:
         try:
             async with self._tasks:
-                await self._runs.adopt()
+                await self._tasks.create_task(self._runs.adopt())  # only new tasks can act as an account
                 checked = asyncio.Event()
                 self._spawn(self._keep_checking_health(checked))
                 await wait_for_event(checked, _FIRST_CHECK_S if self._runs.alive else None)
@@ -171,9 +172,10 @@ class Agent:
 
     async def _prune(self, order: wire.PruneStore) -> None:
         try:
-            await in_thread(
-                lambda: open_store(order.prune.store, self._site.connection, order.env).prune(order.prune)
-            )
+            with acting(await self._site.isolation.account_for(order.submitter)):
+                await in_thread(
+                    lambda: open_store(order.prune.store, self._site.connection, order.env).prune(order.prune)
+                )
         except GangError as error:
             log.warning("Could not delete old checkpoints; the next one tries again. %s", error)
 

@@ -90,7 +90,8 @@ def activate(env: dict[str, str], python: str) -> None:
 
 
 def _named_python(name: str, builder: Builder) -> str:
-    path = builder.workdir / os.path.expanduser(name)
+    home = builder.env.get("HOME", "~")
+    path = builder.workdir / os.path.expanduser(home + name[1:] if name.startswith("~/") else name)
     choice = str(path / "bin/python" if path.is_dir() else path) if "/" in name or path.is_dir() else name
     found = shutil.which(choice, path=builder.env.get("PATH"))
     if found is None:

@@ -10,6 +10,7 @@ from typing import IO
 import msgspec
 from websockets.asyncio.client import ClientConnection
 
+from gangrun.agent.acting import acting
 from gangrun.agent.run import Run
 from gangrun.agent.site import Site
 from gangrun.agent.sockets import LINK_ERRORS, open_socket, short_path
@@ -48,7 +49,7 @@ async def _reach_keeper(run: Run | None) -> socket.socket:
         keeper = socket.socket(socket.AF_UNIX)
         keeper.setblocking(False)
         try:
-            with short_path(run.folder / SOCKET) as address:
+            with acting(run.job.account), short_path(run.folder / SOCKET) as address:
                 keeper.connect(address)
             return keeper
         except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from gangrun.agent import acting
+from gangrun.agent.accounts import Account
 from gangrun.agent.threads import abandonment_check
 from gangrun.model.files import FileEntry, Manifest, NodeResults
 from gangrun.model.wire import Prepare, RunId
@@ -34,6 +36,8 @@ class JobFolder:
         self.undelivered = self.path / "undelivered"
         """Exists while the folder may hold the only copy of something."""
         self._unpacked = self.path / "unpacked.json"
+        self.account: Account | None = None
+        """Whose it is, if not the agent's."""
         self.collecting: asyncio.Task[None] | None = None
         self.unwanted = False
 
@@ -88,7 +92,8 @@ class JobFolder:
 def remove(path: Path) -> None:
     """Even folders that a job made read-only."""
     shutil.rmtree(path, ignore_errors=True)
-    if path.exists():
+    # Root has no need of this, and a link could lead it astray.
+    if path.exists() and (os.geteuid() != 0 or acting.current()):
         for parent, children, _ in os.walk(path):
             for child in (Path(parent, name) for name in children):
                 with suppress(OSError):

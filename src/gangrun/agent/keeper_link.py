@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 import gangrun
+from gangrun.agent import acting
 from gangrun.agent.sockets import short_path
 from gangrun.agent.threads import in_thread
 from gangrun.keeper import family
@@ -79,7 +80,12 @@ class KeeperLink:
         self.gone = True
         """No keeper is connected: none has started, or it has exited."""
 
-    async def start(self) -> None:
+    async def start(self, cgroups: Sequence[Path] = ()) -> None:
+        """It runs as the account that the caller acts as."""
+        become = []
+        if account := acting.current():
+            ids = {"uid": account.uid, "gid": account.gid, "groups": account.groups}
+            become.append(msgspec.json.encode(ids | {"cgroups": list(map(str, cgroups))}))
         with socket.socket(socket.AF_UNIX) as listener, short_path(self._folder / "keeper.sock") as address:
             listener.bind(address)
             listener.listen()
@@ -87,6 +93,7 @@ class KeeperLink:
             with (self._folder / "keeper.log").open("ab") as log:
                 process = await asyncio.create_subprocess_exec(
                     *(sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, str(listener.fileno()), home),
+                    *become,
                     cwd=self._folder,
                     env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
                     stdin=asyncio.subprocess.DEVNULL,

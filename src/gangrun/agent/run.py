@@ -9,7 +9,8 @@ from typing import assert_never
 
 import msgspec
 
-from gangrun.agent import autopsy, progress, remote_shell, uploads
+from gangrun.agent import autopsy, orders, progress, remote_shell, uploads
+from gangrun.agent.acting import acting
 from gangrun.agent.job_folder import JobFolder
 from gangrun.agent.keeper_link import KeeperLink
 from gangrun.agent.points import PointShipper
@@ -27,7 +28,6 @@ from gangrun.model.wire import Prepare, RankStack, Report, RunPhase
 from gangrun.worker.board import Board
 
 log = logging.getLogger(__name__)
-ORDER_FILE = "order"
 _WATCH_S = 0.5
 _NARRATORS = 4
 
@@ -42,7 +42,7 @@ class Run:
         self.phase = RunPhase.PREPARING
         self.exited = asyncio.Event()
         self.logs_arrived = False
-        self._log = shipper.add(order.run, self.folder / "spool")
+        self._log = shipper.add(order.run, job)
         self._keeper = KeeperLink(self.folder, self._changed, self._log.poke)
         self._readiness = Readiness(site, order, self.folder, self._changed)
         self._points = PointShipper(site, order.run, self.folder)
@@ -59,18 +59,24 @@ class Run:
 
     async def live(self, in_the_way: list["Run"]) -> None:
         """`in_the_way` must exit first: they hold the same GPUs, or the same folder."""
+        job, isolation = self.job, self._site.isolation
         try:
-            self._lay_out_folder()
-            await self._keeper.start()
-            self._starting = asyncio.create_task(self._start(in_the_way))
+            job.account = await isolation.admit(self.order.submitter, job.path)
+            with acting(job.account):
+                self._lay_out_folder()
+                await self._keeper.start(isolation.hold(job.account, job.path, self.order.grant))
+                self._starting = asyncio.create_task(self._start(in_the_way))
             if self._kill:
                 self._starting.cancel()
             await asyncio.wait([self._starting])
+        except GangError as error:
+            self._fail(CauseKind.SETUP, str(error))
         except OSError as error:
             self._fail(
                 CauseKind.NODE, f"node {self.order.grant.node} could not set up the job's folder: {error}"
             )
-        await self.see_through()
+        with acting(job.account):
+            await self.see_through()
 
     async def attach(self) -> None:
         """Finds out how a run that an earlier agent left stands. Follow with `see_through`."""
@@ -95,6 +101,10 @@ class Run:
         self._keeper.detach()
 
     def obey(self, order: wire.RunOrder) -> None:
+        with acting(self.job.account):
+            self._obey(order)
+
+    def _obey(self, order: wire.RunOrder) -> None:
         match order:
             case wire.Prepare() | wire.Probe() | wire.Start():
                 self._readiness.obey(order)
@@ -156,7 +166,7 @@ class Run:
         (self.folder / "stacks").mkdir()
         uploads.make_folders(self.folder)
         self._points.make_file()
-        (self.folder / ORDER_FILE).write_bytes(msgspec.msgpack.encode(self.order))
+        orders.save(self.order, self.folder)
 
     async def _start(self, in_the_way: list["Run"]) -> None:
         order = self.order

@@ -7,12 +7,12 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from gangrun.agent import accounts, orders
+from gangrun.agent.acting import acting
 from gangrun.agent.job_folder import JobFolder, remove
 from gangrun.agent.keeper_link import KeeperLink
 from gangrun.agent.preparation import Workplace
-from gangrun.agent.run import ORDER_FILE, Run
+from gangrun.agent.run import Run
 from gangrun.agent.shipping import Shipper
 from gangrun.agent.site import Site
 from gangrun.agent.threads import in_thread
@@ -50,21 +50,26 @@ class Runs:
         """Takes over what an earlier agent left, before the server hears of this one."""
         await in_thread(remove, self._trash_path)
         for path in sorted(self._ahead_path.glob("*")):
-            await self._end_leftover(path)
+            with acting(accounts.owner_of(path)):
+                await self._end_leftover(path)
+            await in_thread(remove, path)
         for path in sorted(self._jobs_path.glob("[!.]*-*")):
             job_id, _, uid = path.name.rpartition("-")
             job = self._folder_of(RunId(job_id, uid, 0))
-            for order_file in sorted(path.glob(f"attempt_*/{ORDER_FILE}")):
-                try:
-                    order = msgspec.msgpack.decode(order_file.read_bytes(), type=Prepare)
-                except msgspec.DecodeError:
-                    # Cut short, or another release's. Ranks that nobody adopts would keep their GPUs.
-                    await self._end_leftover(order_file.parent)
-                    continue
-                run = self.by_id[order.run] = Run(self._site, self._shipper, job, order, self._changed)
-                await run.attach()
-                log.info("Adopted attempt %d of job %s.", order.run.attempt, job_id)
-                self._spawn(run.see_through())
+            job.account = accounts.owner_of(path)
+            with acting(job.account):
+                for folder in orders.run_folders(path):
+                    await self._adopt_run(job, folder)
+
+    async def _adopt_run(self, job: JobFolder, folder: Path) -> None:
+        order = orders.load(job, folder)
+        if order is None:  # ranks that nobody adopts would keep their GPUs
+            await self._end_leftover(folder)
+            return
+        run = self.by_id[order.run] = Run(self._site, self._shipper, job, order, self._changed)
+        await run.attach()
+        log.info("Adopted attempt %d of job %s.", order.run.attempt, order.run.job)
+        self._spawn(run.see_through())
 
     def begin(self, order: Prepare) -> None:
         if order.run in self._forgotten:
@@ -105,9 +110,9 @@ class Runs:
             job = JobFolder(self._ahead_path, order.run)
             keeper = KeeperLink(job.path, _nothing, _nothing)
             try:
-                job.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-                await keeper.start()
-                await Workplace(self._site, order.spec, job, job.path, keeper, _nothing).build_ahead()
+                with acting(await self._site.isolation.admit(order.submitter, job.path)):
+                    await keeper.start()
+                    await Workplace(self._site, order.spec, job, job.path, keeper, _nothing).build_ahead()
             except Exception as error:  # one job's odd pyproject.toml must not end the agent
                 log.info(
                     "Could not build ahead for job %s, which will try for itself: %s", order.run.job, error
@@ -132,7 +137,8 @@ class Runs:
         if not job.unwanted or any(run.job is job for run in self.by_id.values()):
             return
         del self.folders[job.id]
-        if job.undelivered.exists() or any(job.path.glob(f"attempt_*/{ORDER_FILE}")):
+        self._site.isolation.let_go([other.path for other in self.folders.values()])
+        if job.undelivered.exists() or orders.run_folders(job.path):
             log.warning("Keeping %s, as not all of it has reached the server.", job.path)
         else:
             self._discard(job.path)
@@ -140,7 +146,7 @@ class Runs:
     def _discard(self, path: Path) -> None:
         """Gone from its place at once, and deleted in the background."""
         try:
-            self._trash_path.mkdir(exist_ok=True)
+            self._trash_path.mkdir(mode=0o700, exist_ok=True)
             path = path.rename(self._trash_path / uuid.uuid4().hex)
         except FileNotFoundError:
             return

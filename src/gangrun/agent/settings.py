@@ -20,5 +20,7 @@ class AgentSettings:
     interfaces: tuple[str, ...] = ()
     """Shell-style patterns; none means all."""
     ports: range | None = None
+    run_as: str | None = None
+    """A Unix account for all jobs, or `submitter`. None: the agent's own."""
     health_check: str | None = None
     health_interval_s: float = 10.0

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import os
 import time
-from pathlib import Path
 
 import msgspec
 from websockets.asyncio.client import ClientConnection
 
+from gangrun.agent.acting import acting
+from gangrun.agent.job_folder import JobFolder
 from gangrun.agent.site import Site
 from gangrun.agent.sockets import LINK_ERRORS, open_socket
 from gangrun.agent.threads import wait_for_event
@@ -26,8 +27,9 @@ _REFUSED_S = 60.0
 class Shipment:
     """One run's spool."""
 
-    def __init__(self, run: RunId, path: Path, wake: asyncio.Event) -> None:
-        self.run, self._path, self._wake = run, path, wake
+    def __init__(self, run: RunId, job: JobFolder, wake: asyncio.Event) -> None:
+        self.run, self._job, self._wake = run, job, wake
+        self._path = job.attempt(run.attempt) / "spool"
         self.offset: int | None = None
         self.closing = False
         self.overflow = b""
@@ -42,7 +44,7 @@ class Shipment:
         """Adds a line of the agent's own to the job's log."""
         frame = spool.frame(time.time(), spool.NO_RANK, spool.NOTE, f"{text}\n".encode(errors="replace"))
         try:
-            with self._path.open("ab", buffering=0) as file:
+            with acting(self._job.account), self._path.open("ab", buffering=0) as file:
                 spool.append(file.fileno(), frame)
         except OSError:
             self.overflow += frame
@@ -72,8 +74,11 @@ class Shipment:
         size = self.size()
         if offset >= size:
             return self.overflow[offset - size : offset - size + most] if self.closing else b""
-        with self._path.open("rb", buffering=0) as file:
-            return os.pread(file.fileno(), min(most, size - offset), offset)
+        try:
+            with acting(self._job.account), self._path.open("rb", buffering=0) as file:
+                return os.pread(file.fileno(), min(most, size - offset), offset)
+        except (FileNotFoundError, PermissionError, IsADirectoryError):  # the job has meddled with it
+            return b""
 
 
 class Shipper:
@@ -82,8 +87,8 @@ class Shipper:
         self._wake = asyncio.Event()
         self._open: list[Shipment] = []
 
-    def add(self, run: RunId, path: Path) -> Shipment:
-        self._open.append(shipment := Shipment(run, path, self._wake))
+    def add(self, run: RunId, job: JobFolder) -> Shipment:
+        self._open.append(shipment := Shipment(run, job, self._wake))
         self._wake.set()
         return shipment
 

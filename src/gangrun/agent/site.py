@@ -3,11 +3,13 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import TypeVar
 
-from gangrun.agent import lending, variables
+from gangrun.agent import acting, lending, variables
 from gangrun.agent.environments import Environments
 from gangrun.agent.gpus import Gpus
+from gangrun.agent.isolation import Isolation
 from gangrun.agent.network import Ports
 from gangrun.agent.settings import AgentSettings
 from gangrun.model.errors import UnreachableError
@@ -24,17 +26,28 @@ class Site:
         self.connection = Connection(settings.server, settings.token)
         self.gpus = Gpus(settings.gpus)
         self.ports = Ports(settings.ports)
-        self.environments = Environments(settings.data / "environments")
-        self.blob_cache = settings.data / "blobs"
         self.lent = lending.lend(settings.data)
+        self.isolation = Isolation(settings)
+        self.isolation.check()
+        self._environments: dict[Path, Environments] = {}
         self.online = asyncio.Event()
         """Set while the control connection is up."""
+
+    @property
+    def environments(self) -> Environments:
+        folder = self.isolation.caches(acting.current()) / "environments"
+        return self._environments.setdefault(folder, Environments(folder))
+
+    @property
+    def blob_cache(self) -> Path:
+        return self.isolation.caches(acting.current()) / "blobs"
 
     def inherited(self, spec: JobSpec | None = None) -> dict[str, str]:
         environ = os.environ if spec is None or spec.base_env is None else spec.base_env
         # JSON, which carries them to the keeper, has no way to write bytes that are not UTF-8.
         text = {name: value for name, value in environ.items() if _is_text(name + value)}
-        return variables.cleaned(text, self.settings.token)
+        cleaned, account = variables.cleaned(text, self.settings.token), acting.current()
+        return account.variables(cleaned) if account else cleaned
 
     async def patiently(self, work: Callable[[], Awaitable[T]]) -> T:
         """Waits out the server's absence. What stays unreachable while the server answers is an error."""

@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from gangrun.agent import acting
+
 T = TypeVar("T")
 _local = threading.local()
 
@@ -18,13 +20,15 @@ class _AbandonedError(Exception):
 async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
     """Like `asyncio.to_thread`, but a long transfer neither waits for a pool nor delays the agent's exit."""
     result: Future[T] = Future()
-    abandoned = threading.Event()
+    abandoned, account = threading.Event(), acting.current()
 
     def run() -> None:
         _local.abandoned = abandoned
         if result.set_running_or_notify_cancel():
             try:
-                result.set_result(work(*arguments))
+                with acting.acting(account):
+                    outcome = work(*arguments)
+                result.set_result(outcome)
             except BaseException as error:
                 result.set_exception(error)
 

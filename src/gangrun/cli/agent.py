@@ -38,6 +38,12 @@ if TYPE_CHECKING:
 )
 @click.option("--ports", metavar="FROM-TO", help="Take the ports that peers dial from this range.")
 @click.option(
+    "--run-as",
+    metavar="ACCOUNT",
+    help="The Unix account for all jobs, or `submitter` for each one's own. Needs root.  "
+    "[default: for root, submitter]",
+)
+@click.option(
     "--health-check", metavar="CMD", help="While this shell command fails, the node takes no new jobs."
 )
 @click.option(
@@ -59,6 +65,7 @@ def agent(
     gpus: str | None,
     interfaces: tuple[str, ...],
     ports: str | None,
+    run_as: str | None,
     health_check: str | None,
     health_interval: float,
 ) -> None:
@@ -73,6 +80,7 @@ def agent(
       gang agent --queue gpu --label rack=a --gpus 0,1
       gang agent --interface ib0 --ports 29400-29599
     """
+    from gangrun.agent.accounts import SUBMITTER
     from gangrun.agent.settings import AgentSettings
     from gangrun.client.settings import gang_home
     from gangrun.model.units import parse_size
@@ -95,6 +103,7 @@ def agent(
         gpus=None if gpus is None else _items([] if gpus.strip().lower() == "none" else [gpus]),
         interfaces=_items(interfaces),
         ports=None if ports is None else _port_range(ports),
+        run_as=run_as or (SUBMITTER if os.geteuid() == 0 else None),
         health_check=health_check,
         health_interval_s=max(0.1, health_interval),
     )

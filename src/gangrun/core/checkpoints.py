@@ -144,7 +144,8 @@ def _prune(cluster: Cluster, gang: Gang, through: CheckpointId) -> None:
     if prune.store == SERVER_STORE:
         cluster.effects.prunes.append(prune)
     elif reachable := [name for name in gang.present if name not in gang.silent]:
-        cluster.send(reachable[:1], PruneStore(prune, {**(job.spec.base_env or {}), **job.spec.env}))
+        env = {**(job.spec.base_env or {}), **job.spec.env}
+        cluster.send(reachable[:1], PruneStore(prune, env, cluster.submitter(job)))
 
 
 def _borrowed(cluster: Cluster, job: Job) -> list[CheckpointId]:

@@ -9,7 +9,7 @@ from gangrun.model.errors import NotFoundError
 from gangrun.model.job import Job
 from gangrun.model.node import Grant, Health, Node, NodeStatus
 from gangrun.model.policy import Policy
-from gangrun.model.wire import RunId, ToAgent
+from gangrun.model.wire import RunId, Submitter, ToAgent
 
 
 @dataclass(slots=True, eq=False)
@@ -107,6 +107,9 @@ class Cluster:
     def touch(self, node: LiveNode) -> None:
         """The node changed in a way that is not stored."""
         self.changed_nodes[node.name] = None
+
+    def submitter(self, job: Job) -> Submitter:
+        return Submitter(job.user, admin=True)
 
     def send(self, nodes: list[str], message: ToAgent) -> None:
         self.effects.sends.append(Send(nodes, message))

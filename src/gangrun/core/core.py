@@ -114,7 +114,7 @@ class Core:
                 job.requeued_at = requeued_at or job.requeued_at
                 attempts.request_stop(cluster, self.scheduler, job, kind, message, for_job=for_job)
             case BuildAhead(job, names):
-                cluster.send(names, Prefetch(RunId(job.id, job.uid, 0), job.spec))
+                cluster.send(names, Prefetch(RunId(job.id, job.uid, 0), job.spec, cluster.submitter(job)))
 
     def _tell_scheduler(self) -> None:
         cluster = self.cluster

@@ -23,6 +23,7 @@ def order_prepare(cluster: Cluster, gang: Gang, names: list[str]) -> None:
             first_rank=gang.first_ranks[node_rank],
             grant=gang.attempt.grants[node_rank],
             store_prefix=job.store_prefix,
+            submitter=cluster.submitter(job),
             array_index=job.array.index if job.array else None,
             resume=resume,
             used_ports=used_ports,

@@ -16,6 +16,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from gangrun.keeper.becoming import become
 from gangrun.keeper.children import OOM_SAMPLE_S, Child, OomWatch
 from gangrun.keeper.family import STACK_SIGNAL, Family, Process
 from gangrun.keeper.guests import Guests
@@ -270,7 +271,9 @@ class Keeper:
 
 
 def main() -> None:
-    """Started in the run's folder, with the number of a listening socket."""
+    """Started in the run's folder, with the number of a listening socket, and perhaps whom to become."""
+    if len(sys.argv) > 3:
+        become(sys.argv[3])
     if os.fork():
         os._exit(0)
     if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):

@@ -170,6 +170,14 @@ class Refused(Message, frozen=True):
     """Otherwise the agent tries again."""
 
 
+class Submitter(Struct, frozen=True):
+    """Whose a job is, for agents that run it as a Unix account."""
+
+    account: str = ""
+    admin: bool = False
+    """Only an administrator's job may run as root."""
+
+
 class Prepare(Message, frozen=True, kw_only=True):
     """Sent again with another `resume` when a checkpoint turns out to be damaged."""
 
@@ -179,6 +187,7 @@ class Prepare(Message, frozen=True, kw_only=True):
     first_rank: int
     grant: Grant
     store_prefix: str
+    submitter: Submitter = Submitter()
     array_index: int | None = None
     resume: Checkpoint | None = None
     used_ports: list[int] = []
@@ -251,6 +260,7 @@ class PruneStore(Message, frozen=True):
 
     prune: Prune
     env: dict[str, str]
+    submitter: Submitter = Submitter()
 
 
 class Prefetch(Message, frozen=True):
@@ -258,6 +268,7 @@ class Prefetch(Message, frozen=True):
 
     run: RunId
     spec: JobSpec
+    submitter: Submitter = Submitter()
 
 
 class Exec(Message, frozen=True):

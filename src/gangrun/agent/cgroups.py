@@ -1,0 +1,103 @@
+"""Holding a job to its CPUs and memory, with cgroups of either version."""
+
+import logging
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+_PERIOD_US = 100_000
+_LEAST_QUOTA_US = 1000
+_FOR_THE_KEEPER = 32 << 20
+_PARENT = "gangrun"
+
+
+class Cgroups:
+    """A job has one group for each hierarchy, which lasts as long as its folder on the node."""
+
+    def __init__(self, node: str, proc: Path = Path("/proc/self")) -> None:
+        self._prefix = f"{node}@"
+        self._parents = _find_parents(proc)
+        self._warned: set[str] = set()
+
+    def hold(self, job: str, cpus: float, mem_bytes: int) -> list[Path]:
+        """Returns the groups to join. A job that booked no memory is not held to any."""
+        quota_us = max(_LEAST_QUOTA_US, round(cpus * _PERIOD_US))
+        most_bytes = mem_bytes + _FOR_THE_KEEPER if mem_bytes else None
+        groups = []
+        for controller in ("cpu", "memory"):
+            try:
+                group, unified = self._make(controller, job)
+                if controller == "cpu":
+                    _limit_cpu(group, unified, quota_us)
+                else:
+                    _limit_memory(group, unified, most_bytes)
+                groups.append(group)
+            except OSError as error:
+                if controller not in self._warned:
+                    self._warned.add(controller)
+                    log.warning("Jobs are not held to their share of %s: %s", controller, error)
+        return list(dict.fromkeys(groups))
+
+    def sweep(self, keep: Collection[str]) -> None:
+        """The kernel removes only groups that are empty."""
+        for parent, _ in self._parents.values():
+            for group in parent.glob(f"{self._prefix}*"):
+                if group.name.removeprefix(self._prefix) not in keep:
+                    with suppress(OSError):
+                        group.rmdir()
+
+    def _make(self, controller: str, job: str) -> tuple[Path, bool]:
+        if controller not in self._parents:
+            raise FileNotFoundError("this machine has no such cgroup controller")
+        parent, unified = self._parents[controller]
+        parent.mkdir(exist_ok=True)
+        if unified:
+            for above in (parent.parent, parent):
+                (above / "cgroup.subtree_control").write_text(f"+{controller}")
+        group = parent / f"{self._prefix}{job}"
+        group.mkdir(exist_ok=True)
+        return group, unified
+
+
+def _limit_cpu(group: Path, unified: bool, quota_us: int) -> None:
+    if unified:
+        (group / "cpu.max").write_text(f"{quota_us} {_PERIOD_US}")
+    else:
+        (group / "cpu.cfs_period_us").write_text(str(_PERIOD_US))
+        (group / "cpu.cfs_quota_us").write_text(str(quota_us))
+
+
+def _limit_memory(group: Path, unified: bool, most_bytes: int | None) -> None:
+    if unified:
+        (group / "memory.max").write_text(str(most_bytes or "max"))
+    else:
+        (group / "memory.limit_in_bytes").write_text(str(most_bytes or -1))
+    no_swap = group / ("memory.swap.max" if unified else "memory.swappiness")
+    if most_bytes and no_swap.exists():
+        no_swap.write_text("0")
+
+
+def _find_parents(proc: Path) -> dict[str, tuple[Path, bool]]:
+    """By controller: where jobs' groups go, and whether that is version 2.
+
+    Version 1 nests them in the agent's own group. Version 2 lets no group hold both processes and limited
+    children, and systemd could not start an agent again in one that has such children: they go at the top.
+    """
+    parents: dict[str, tuple[Path, bool]] = {}
+    with suppress(OSError):
+        lines = (line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines())
+        own = {controller: Path(path) for _, names, path in lines for controller in names.split(",")}
+        for line in (proc / "mountinfo").read_text(errors="replace").splitlines():
+            before, _, after = line.partition(" - ")
+            root, mount = map(Path, before.split()[3:5])
+            kind, options = after.split()[0], after.split()[-1].split(",")
+            if kind == "cgroup2":
+                with suppress(OSError):
+                    offered = (mount / "cgroup.controllers").read_text().split()
+                    parents |= dict.fromkeys(offered, (mount / _PARENT, True))
+            elif kind == "cgroup":
+                for name in options:
+                    if name in own and own[name].is_relative_to(root):
+                        parents[name] = mount / own[name].relative_to(root) / _PARENT, False
+    return {name: parents[name] for name in ("cpu", "memory") if name in parents}

@@ -1,0 +1,188 @@
+"""A root agent, and jobs of people who have Unix accounts on its node."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.cluster import GANG, Cluster
+from support.waiting import need, until
+
+pytestmark = [pytest.mark.hosts, pytest.mark.xdist_group("accounts")]
+ADA, BO, JOBS, VISION = 61001, 61002, 61003, 61100
+WHO = """
+    import json, os
+    ids = [os.getresuid(), os.getgid(), sorted(os.getgroups())]
+    print(json.dumps([*ids, os.environ["HOME"], os.environ["USER"]]))
+"""
+
+
+class Lab(Cluster):
+    run_as = None
+
+    def __init__(self, root):
+        super().__init__(root)
+        homes = {"ada": (ADA, root / "ada"), "bo": (BO, root / "bo"), "jobs": (JOBS, "/nonexistent")}
+        passwd = [f"{name}:x:{uid}:{uid}::{home}:/bin/sh" for name, (uid, home) in homes.items()]
+        groups = [f"{name}:x:{uid}:" for name, (uid, _) in homes.items()]
+        (root / "passwd").write_text("\n".join(["root:x:0:0::/root:/bin/sh", *passwd, ""]))
+        (root / "group").write_text("\n".join(["root:x:0:", *groups, f"vision:x:{VISION}:ada", ""]))
+        for name in ("ada", "bo"):
+            (root / name).mkdir(mode=0o700)
+            os.chown(root / name, homes[name][0], homes[name][0])
+        self._tokens = {}
+
+    def enter(self, host):
+        if host == "server":
+            return []
+        return [
+            "unshare",
+            "--mount",
+            sys.executable,
+            str(Path(__file__).with_name("with_accounts.py")),
+            self.root,
+        ]
+
+    def of(self, user):
+        """The variables of that user's shell."""
+        return {"USER": user, "LOGNAME": user}
+
+    def run(self, user, *words, check=True):
+        return self.gang("run", *words, env=self.of(user), check=check)
+
+    def who(self, user, *options):
+        job = self.submit(*options, self.write("who.py", WHO), env=self.of(user))
+        self.wait_for_end(job)
+        return json.loads(self.texts(job)[0])
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    need(os.geteuid() == 0, "root")
+    with Lab(tmp_path_factory.mktemp("accounts") / "lab") as running:
+        running.add_node("n1")
+        yield running
+        running.cancel_everything()
+        until(lambda: not list((running.root / "n1/jobs").glob("[!.]*")), "the job folders to go")
+
+
+def test_a_job_runs_as_its_submitter_with_their_groups_and_home(lab):
+    assert lab.who("ada") == [[ADA] * 3, ADA, [ADA, VISION], str(lab.root / "ada"), "ada"]
+    assert lab.who("bo") == [[BO] * 3, BO, [BO], str(lab.root / "bo"), "bo"]
+
+
+def test_one_account_can_serve_everybody_and_gets_a_home_if_it_has_none(lab):
+    lab.add_node("shared", "--run-as", "jobs", "--queue", "shared")
+    uids, _, groups, home, name = lab.who("ada", "-q", "shared")
+    assert (uids, groups, name) == ([JOBS] * 3, [JOBS], "jobs")
+    assert Path(home).stat().st_uid == JOBS
+
+
+def test_a_job_reaches_neither_the_agent_nor_another_persons_job(lab):
+    other = lab.start_counting(env=lab.of("bo"))
+    (folder,) = (lab.root / "n1/jobs").glob(f"{other}-*")
+    rank = lab.nodes["n1"].job_processes()[-1].pid
+    paths = [folder / "work/counting.py", lab.root / "n1/identity.json", f"/proc/{rank}/environ"]
+    paths.append(f"/proc/{lab.nodes['n1'].process.pid}/environ")
+    script = 'for path; do cat "$path"; done; kill -0 "$0"'
+    said = lab.run("ada", "--retries", "0", "--", "sh", "-c", script, rank, *paths, check=False)
+    assert all(f"{path}: Permission denied" in said.stdout + said.stderr for path in paths)
+    assert "Operation not permitted" in said.stdout + said.stderr
+    lab.finish(other)
+
+
+def test_the_agent_reads_and_writes_for_a_job_only_what_the_job_could(lab):
+    roots = lab.root / "roots"
+    roots.mkdir(exist_ok=True)
+    (roots / "private").write_text("root's alone")
+    (roots / "private").chmod(0o600)
+    lab.write(
+        "save.py",
+        """
+        import os, sys, time, gangrun
+        with gangrun.checkpoint(1) as folder:
+            os.symlink(sys.argv[1], os.path.join(folder, "weights"))
+        time.sleep(600)
+        """,
+    )
+    for words in (
+        ["save.py", roots / "private"],
+        ["--checkpoint-store", roots, "save.py", lab.root / "group"],
+    ):
+        job = lab.submit(*words, env=lab.of("ada"))
+        until(
+            lambda job=job: "Permission denied" in lab.describe(job),
+            lambda job=job: lab.describe(job),
+        )
+        assert not lab.job(job)["checkpoints"]
+        lab.gang("cancel", "--now", job)
+    assert os.listdir(roots) == ["private"]
+
+
+def test_checkpoints_results_and_exec_work_across_an_agent_restart_and_a_retry(lab):
+    store = lab.root / "ada/store"
+    job = lab.start_counting(
+        "--checkpoint-store", store, "--keep-checkpoints", "1", save_every=2, env=lab.of("ada")
+    )
+    lab.wait_for_job(job, lambda view: view["checkpoints"], "a checkpoint")
+    node = lab.nodes["n1"]
+    node.kill()
+    node.start()
+    lab.wait_for_node("n1")
+    assert lab.gang("exec", job, "--", "sh", "-c", "id -u; echo kept > result.txt").stdout == f"{ADA}\n"
+    assert len(lab.job(job)["attempts"]) == 1
+    next(process for process in node.job_processes() if "counting.py" in process.cmdline()).kill()
+    lab.wait_until_under_way(job, 2)
+    lab.finish(job)
+    assert {path.stat().st_uid for path in store.rglob("*")} == {ADA}
+    lab.gang("pull", job, "-o", lab.root / "pulled")
+    assert [path.read_text() for path in (lab.root / "pulled").rglob("result.txt")] == ["kept\n"]
+
+
+def test_each_account_builds_its_own_environments(lab):
+    lab.write("script.py", "# /// script\n# dependencies = []\n# ///\nimport sys; print(sys.prefix)")
+    job = lab.submit("script.py", env=lab.of("bo"))
+    lab.wait_for_end(job)
+    prefix = Path(lab.texts(job)[0])
+    assert prefix.is_relative_to(lab.root / f"n1/accounts/{BO}")
+    assert prefix.stat().st_uid == BO
+
+
+def test_a_job_is_held_to_its_memory_and_cpus_and_its_cgroups_go_with_it(lab):
+    need(os.access("/sys/fs/cgroup", os.W_OK), "cgroups")
+    lab.write(
+        "greedy.py",
+        """
+        import os, time
+        print(*[line for line in open("/proc/self/cgroup") if "gangrun" in line], sep="", end="", flush=True)
+        while not os.path.exists(os.environ["GO"]):
+            time.sleep(0.05)
+        hoard = b"x" * (400 << 20)
+        """,
+    )
+    go = lab.root / "go"
+    options = ["--cpus", "0.5", "--mem", "100M", "--retries", "0", "--env", f"GO={go}"]
+    job = lab.submit(*options, "greedy.py", env=lab.of("ada"))
+    name = lab.wait_for_lines(job, r"gangrun/(\S+)")[0][1]
+
+    def groups():
+        return [Path(parent, name) for parent, children, _ in os.walk("/sys/fs/cgroup") if name in children]
+
+    quotas = [path for group in groups() for path in (group / "cpu.max", group / "cpu.cfs_quota_us")]
+    (quota,) = filter(Path.exists, quotas)
+    assert quota.read_text().split()[0] == "50000"
+    assert len(quota.with_name("cgroup.procs").read_text().split()) == 2  # the keeper and the rank
+    go.touch()
+    assert "memory" in lab.wait_for_end(job, "failed")["cause"]["message"]
+    until(lambda: not groups(), "its cgroups to go")
+
+
+def test_an_agent_says_at_once_why_an_account_will_not_do(lab):
+    def refusal(*options):
+        words = [*lab.enter("node"), GANG, "agent", *options]
+        return subprocess.run(words, env=lab.env, capture_output=True, text=True, check=False).stderr
+
+    assert "no Unix account 'cy'" in refusal("--data", lab.root / "n3", "--run-as", "cy")
+    assert "jobs cannot reach" in refusal("--data", lab.root / "bo/agent", "--run-as", "jobs")
