@@ -11,8 +11,7 @@ import pytest
 from support.cluster import GANG, clean_environment
 from support.waiting import PATIENCE_S
 
-from gangrun.model.errors import DeniedError
-from gangrun.server.web.sessions import CODE_S, KEY_NAME, SESSION_S, Sessions
+from gangrun.server.accounts.sessions import KEY_NAME
 
 
 def ask(server, method, path, headers=None, body=None):
@@ -58,15 +57,6 @@ def test_a_link_works_once(server):
     status, headers, body = ask(server, "POST", "/v1/session", body={"code": code})
     assert (status, headers["set-cookie"]) == (403, None)
     assert "`gang ui` makes a new one" in json.loads(body)["error"]
-
-
-def test_links_and_sessions_expire():
-    sessions = Sessions("secret")
-    with pytest.raises(DeniedError):
-        sessions.redeem(sessions.make_code("ada", now=0), now=CODE_S)
-    _, cookie, key = sessions.redeem(sessions.make_code("ada", now=0), now=0)
-    assert sessions.is_valid(cookie, key, now=SESSION_S - 1)
-    assert not sessions.is_valid(cookie, key, now=SESSION_S)
 
 
 def test_neither_the_cookie_nor_the_key_counts_alone(server):

@@ -85,6 +85,10 @@ class ServerProcess:
         body = {"spec": {"command": ["true"], **spec}, "user": user, "array": array, "hold": hold, "key": key}
         return self.post("/jobs", body)["id"]
 
+    def token(self, name, role="user", **fields):
+        """A new one: its `id`, and the `token` itself."""
+        return self.post("/tokens", {"name": name, "role": role, **fields})
+
     def job(self, job):
         return msgspec.convert(self.get(f"/jobs/{job}"), JobView, str_keys=True)
 
@@ -104,8 +108,8 @@ class ServerProcess:
     def node_state(self, name):
         return {node["name"]: node["state"] for node in self.get("/nodes")}.get(name)
 
-    def socket(self, path):
-        url, tls, headers = self.node.socket_target(path)
+    def socket(self, path, connection=None):
+        url, tls, headers = (connection or self.node).socket_target(path)
         return connect(url, ssl=tls, additional_headers=headers, proxy=None, max_size=None, close_timeout=0.1)
 
     def agent(self, name=None, *, join=True, **options):
@@ -119,11 +123,14 @@ class ServerProcess:
 class ScriptedAgent:
     """It is the only node of a queue that has its name."""
 
-    def __init__(self, server, name, *, agent_id="first", beating=True, gpus=0):
-        self.server, self.name, self.agent_id, self.gpus = server, name, agent_id, gpus
+    def __init__(self, server, name, *, agent_id=None, beating=True, gpus=0, token=None):
+        self.server, self.name, self.agent_id, self.gpus = server, name, agent_id or f"key-{name}", gpus
+        self.connection = Connection(server.url, token or server.agent_token)
+        self.connection.speak_as(self.agent_id)
         self._sockets = ExitStack()
-        self.control = self._sockets.enter_context(server.socket(wire.CONTROL_PATH))
-        self.logs = self._sockets.enter_context(server.socket(wire.LOGS_PATH))
+        self._sockets.callback(self.connection.close)
+        self.control = self._sockets.enter_context(server.socket(wire.CONTROL_PATH, self.connection))
+        self.logs = self._sockets.enter_context(server.socket(wire.LOGS_PATH, self.connection))
         self._beating = beating
         self._closed = threading.Event()
 

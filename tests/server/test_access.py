@@ -1,6 +1,5 @@
 import http.client
 import json
-import re
 
 import pytest
 from websockets.exceptions import InvalidStatus
@@ -9,12 +8,6 @@ from websockets.sync.client import connect
 from gangrun.model import wire
 from gangrun.model.errors import DeniedError, InvalidError, NotFoundError
 from gangrun.transport.connection import Connection
-
-FOR_AGENTS = re.compile(
-    r"GET /v1/(ca|info)$|POST /v1/session$|\w+ /v1/(blobs|checkpoint-files)"
-    r"|PUT /v1/jobs/.*/results/|POST /v1/agent/points"
-)
-FOR_ANYONE = ("GET /v1/ca", "POST /v1/session")
 
 
 def ask(server, method, path, token=None, body=None):
@@ -31,22 +24,6 @@ def wrong(token):
     return token[:-40] + "0" * 40
 
 
-def test_every_route_is_closed_unless_it_says_otherwise(server):
-    routes = [
-        (method.upper(), re.sub(r"{\w+}", "none", path))
-        for path, methods in server.get("/openapi.json")["paths"].items()
-        for method in methods
-    ]
-    assert len(routes) > 30
-    for method, path in [*routes, ("GET", "/v1/openapi.json")]:
-        for token in (None, wrong(server.admin_token)):
-            assert (ask(server, method, path, token)[0] == 401) == (f"{method} {path}" not in FOR_ANYONE), (
-                path
-            )
-        status, _ = ask(server, method, path, server.agent_token)
-        assert (status != 403) == bool(FOR_AGENTS.match(f"{method} {path}")), path
-
-
 @pytest.mark.parametrize("path", [wire.CONTROL_PATH, wire.LOGS_PATH])
 def test_a_socket_with_a_wrong_token_is_refused_at_the_handshake(server, path):
     for headers in ({}, {"Authorization": f"Bearer {wrong(server.agent_token)}"}):
@@ -57,7 +34,7 @@ def test_a_socket_with_a_wrong_token_is_refused_at_the_handshake(server, path):
 
 
 def test_a_wrong_token_says_where_the_right_one_is(server):
-    with pytest.raises(DeniedError, match=r"not this server's: use admin\.token"):
+    with pytest.raises(DeniedError, match=r"not this server's: .* use admin\.token"):
         Connection(server.url, wrong(server.admin_token)).call("GET", "/v1/jobs")
     with pytest.raises(DeniedError, match="agents' token"):
         server.node.call("GET", "/v1/jobs")

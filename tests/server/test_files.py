@@ -51,7 +51,9 @@ def test_a_later_attempts_results_replace_an_earlier_ones_and_never_the_reverse(
         results = NodeResults(
             node=agent.name, attempt=attempt, node_rank=0, workdir=made, output_dir=Manifest()
         )
-        server.node.call("PUT", f"/v1/jobs/{first.job}/results/{agent.name}", results, params={"uid": uid})
+        agent.connection.call(
+            "PUT", f"/v1/jobs/{first.job}/results/{agent.name}", results, params={"uid": uid}
+        )
         return [found["workdir"]["empty_folders"] for found in server.get(f"/jobs/{first.job}/results")]
 
     assert deliver(1) == [["attempt-1"]]
@@ -67,7 +69,7 @@ def test_a_later_attempts_results_replace_an_earlier_ones_and_never_the_reverse(
 def test_old_checkpoints_are_deleted_once_a_newer_one_is_committed(server, tmp_path):
     agent = server.agent()
     run = agent.run(keep_checkpoints=1)
-    store, prefix = open_store("server", server.node, {}), f"job-{run.job}-{run.uid}"
+    store, prefix = open_store("server", agent.connection, {}), f"job-{run.job}-{run.uid}"
     (tmp_path / "weights").write_bytes(b"weights")
     saved = entry("weights", b"weights")
     for serial in (1, 2):

@@ -11,4 +11,4 @@ def send_points(agent, run, offset, **fields):
     body = msgspec.msgpack.encode(
         PointsChunk(run=run, node=agent.name, offset=offset, end=offset + 1, **fields)
     )
-    return agent.server.node.call("POST", POINTS_PATH, Upload(len(body), lambda: [body]))["offset"]
+    return agent.connection.call("POST", POINTS_PATH, Upload(len(body), lambda: [body]))["offset"]

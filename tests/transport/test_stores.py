@@ -47,7 +47,7 @@ def s3_env():
 def store(request, server, tmp_path):
     env = request.getfixturevalue("s3_env") if request.param == "s3" else {}
     place = {"server": "server", "folder": str(tmp_path / "store"), "s3": "s3://bucket/some/prefix/"}
-    opened = open_store(place[request.param], server.node, env)
+    opened = open_store(place[request.param], server.admin, env)
     opened.check()
     return opened
 

@@ -18,6 +18,7 @@ class Submit(Struct, frozen=True):
     """Random letters and digits."""
     referenced: dict[str, list[Job]] = {}
     """For each id in `after` and `resume_from`: its job, or its array's members, ended or not."""
+    by_admin: bool = False
 
 
 class Cancel(Struct, frozen=True):

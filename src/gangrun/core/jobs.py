@@ -37,6 +37,7 @@ def submit(cluster: Cluster, scheduler: Scheduler, event: Submit) -> None:
             user=submission.user,
             spec=spec,
             submitted_at=cluster.now,
+            by_admin=event.by_admin,
             array=member,
             pause=Pause.HELD if submission.hold else None,
             awaiting=list(awaiting),
@@ -117,6 +118,7 @@ def revive(cluster: Cluster, scheduler: Scheduler, record: Job, time_s: float | 
         cause=None,
         awaiting=[],
         used_s=0.0,
+        revivals=record.revivals + 1,
         budget=Budget(),
     )
     adopt(cluster, job)

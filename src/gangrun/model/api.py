@@ -21,6 +21,8 @@ class Problem(Struct, frozen=True):
 class ServerInfo(Struct, frozen=True, kw_only=True):
     version: str
     role: str
+    user: str | None = None
+    """Whom the token stands for. The two in the server's data folder stand for nobody."""
     private: bool
     max_snapshot_bytes: int
 
@@ -28,6 +30,7 @@ class ServerInfo(Struct, frozen=True, kw_only=True):
 class Submission(Struct, frozen=True, kw_only=True):
     spec: JobSpec
     user: UserName
+    """Counts only from an administrator. Anyone else's job is their token's user's."""
     array: ArraySpec | None = None
     hold: bool = False
     key: Annotated[str, Meta(max_length=100)] | None = None

@@ -4,12 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from gangrun.model.accounts import Role
 from gangrun.model.api import UserName
 
 
 class LinkRequest(Struct, frozen=True):
     user: UserName
-    """The name that the browser resubmits jobs under."""
+    """The name that the browser resubmits jobs under. Counts only from an administrator."""
 
 
 class SignInLink(Struct, frozen=True, kw_only=True):
@@ -26,6 +27,7 @@ class SignIn(Struct, frozen=True):
 
 class SignedIn(Struct, frozen=True):
     user: str
+    role: Role
     key: str
     """The cookie counts only together with this."""
 

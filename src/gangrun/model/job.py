@@ -178,6 +178,8 @@ class Job(Struct, kw_only=True):
     spec: JobSpec
     """With the queue's policy applied, so `preemptible` is not None."""
     submitted_at: float
+    by_admin: bool = False
+    """An administrator submitted it, in whoever's name."""
     array: ArrayMember | None = None
     state: JobState = JobState.QUEUED
     outcome: JobState | None = None
@@ -193,6 +195,8 @@ class Job(Struct, kw_only=True):
     restarting: bool = False
     """Its gang broke or is growing: it has first call on the nodes that it just left."""
     evictions: int = 0
+    revivals: int = 0
+    """How often it was resumed after it had ended."""
     requeued_at: float | None = None
     """Once it has given way after a long turn: it waits as if it were submitted then."""
     attempts: list[Attempt] = []

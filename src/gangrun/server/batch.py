@@ -40,7 +40,7 @@ class Batch:
         found |= {job.id: job for job in changed.values() if job.array and job.array.array == job_id}
         return sorted(found.values(), key=lambda job: job.array.index if job.array else 0)
 
-    def submit(self, submission: Submission) -> Submitted:
+    def submit(self, submission: Submission, *, by_admin: bool) -> Submitted:
         user, key, spec = submission.user, submission.key, submission.spec
         if key and (
             earlier := self.changes.submissions.get((user, key))
@@ -48,7 +48,9 @@ class Batch:
         ):
             return earlier
         referenced = {job_id: self.find(job_id) for job_id in {*spec.after, spec.resume_from} if job_id}
-        submitted = self.apply(events.Submit(submission, secrets.token_hex(6), referenced)).submitted
+        submitted = self.apply(
+            events.Submit(submission, secrets.token_hex(6), referenced, by_admin)
+        ).submitted
         assert submitted is not None
         self.changes.last_serial = self.core.cluster.last_serial
         if key:

@@ -8,10 +8,17 @@ import uvicorn
 
 from gangrun import __version__
 from gangrun.core.core import Core
+from gangrun.model.accounts import Role
 from gangrun.model.spec import JobSpec
 from gangrun.server import folder, listener
-from gangrun.server.api.access import ADMIN, AGENT, Gate
+from gangrun.server.accounts.audit import AuditLog
+from gangrun.server.accounts.job_tokens import JobTokens
+from gangrun.server.accounts.sessions import Sessions
+from gangrun.server.accounts.tokens import Tokens
+from gangrun.server.accounts.vault import Vault
+from gangrun.server.accounts.visits import Visits
 from gangrun.server.api.app import MAX_MESSAGE_BYTES, make_app
+from gangrun.server.api.gate import Gate
 from gangrun.server.blobs import BlobStore
 from gangrun.server.db.database import Database
 from gangrun.server.health import with_health
@@ -19,7 +26,6 @@ from gangrun.server.logs.writing import Logs
 from gangrun.server.metrics.files import MetricFiles
 from gangrun.server.services import Services
 from gangrun.server.settings import ServerSettings
-from gangrun.server.web.sessions import Sessions
 from gangrun.server.writer import Writer
 from gangrun.transport.disk import disk_errors, sync, write_file
 from gangrun.transport.protocol import KEEP_ALIVE_S, VERSION_HEADER
@@ -79,8 +85,12 @@ class Server:
         database = cleanup.enter_context(closing(Database(data / "state.db")))
         database.migrate()
         ca, ca_hash = (None, NO_CA) if settings.private and not settings.tls else folder.ensure_ca(data)
-        tokens = {role: folder.ensure_token(data / f"{role}.token", ca_hash) for role in (ADMIN, AGENT)}
-        self.admin_token, self.agent_token = str(tokens[ADMIN]), str(tokens[AGENT])
+        visits, vault = Visits(), Vault(data)
+        tokens = Tokens(database, data, ca_hash, visits)
+        self.admin_token, self.agent_token = tokens.in_folder[Role.ADMIN], tokens.in_folder[Role.AGENT]
+        job_tokens = JobTokens(vault.derive("job tokens"), ca_hash, visits, lambda: self.core.cluster.jobs)
+        self.on_commit.append(job_tokens.cut_off_ended)
+        cleanup.callback(self.on_commit.remove, job_tokens.cut_off_ended)
         logs, blobs, checkpoints = (
             Logs(data / "logs"),
             BlobStore(data / "blobs"),
@@ -93,7 +103,12 @@ class Server:
         services = Services(
             settings=settings,
             ca=ca if settings.tls and settings.certificate is None else None,
-            sessions=Sessions(tokens[ADMIN].secret),
+            tokens=tokens,
+            job_tokens=job_tokens,
+            sessions=Sessions(database, tokens, visits, vault.derive("cookie name").hex()),
+            visits=visits,
+            audit=AuditLog(database),
+            vault=vault,
             database=database,
             writer=self._writer,
             logs=logs,
@@ -102,7 +117,7 @@ class Server:
             checkpoints=checkpoints,
             before_submit=self._before_submit,
         )
-        self._gate = Gate(make_app(services), tokens, services.sessions)
+        self._gate = Gate(make_app(services), services)
 
     async def _before_submit(self, spec: JobSpec) -> None:
         if self.before_submit:

@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from gangrun.model.errors import NotFoundError
 from gangrun.model.job import Job
 from gangrun.model.spec import JobSpec
+from gangrun.server.accounts.audit import AuditLog
+from gangrun.server.accounts.job_tokens import JobTokens
+from gangrun.server.accounts.sessions import Sessions
+from gangrun.server.accounts.tokens import Tokens
+from gangrun.server.accounts.vault import Vault
+from gangrun.server.accounts.visits import Visits
 from gangrun.server.batch import no_such_job
 from gangrun.server.blobs import BlobStore
 from gangrun.server.db import history
@@ -14,7 +20,6 @@ from gangrun.server.logs.writing import Logs
 from gangrun.server.metrics.files import MetricFiles
 from gangrun.server.metrics.measures import Measures
 from gangrun.server.settings import ServerSettings
-from gangrun.server.web.sessions import Sessions
 from gangrun.server.writer import Writer
 from gangrun.transport.stores.folder import FolderStore
 
@@ -24,7 +29,12 @@ class Services:
     settings: ServerSettings
     ca: str | None
     """The certificate of the cluster's CA, if the server's own comes from it."""
+    tokens: Tokens
+    job_tokens: JobTokens
     sessions: Sessions
+    visits: Visits
+    audit: AuditLog
+    vault: Vault
     database: Database
     writer: Writer
     logs: Logs

@@ -13,7 +13,7 @@ from gangrun import __version__
 from gangrun.model.api import Problem
 from gangrun.model.errors import GangError, InvalidError, UnreachableError
 from gangrun.transport.endpoint import NETWORK_ERRORS, Endpoint
-from gangrun.transport.protocol import VERSION_HEADER, error_for
+from gangrun.transport.protocol import AGENT_KEY_HEADER, VERSION_HEADER, error_for
 from gangrun.transport.token import parse_token
 
 T = TypeVar("T")
@@ -54,6 +54,9 @@ class Connection:
     @property
     def url(self) -> str:
         return self._current.url
+
+    def speak_as(self, agent_id: str) -> None:
+        self._headers[AGENT_KEY_HEADER] = agent_id
 
     @overload
     def call(

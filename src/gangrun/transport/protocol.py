@@ -5,6 +5,8 @@ from gangrun.model import errors
 DEFAULT_PORT = 7411
 VERSION_HEADER = "gangrun-version"
 """On every reply, which tells the server from a proxy or a stranger."""
+AGENT_KEY_HEADER = "gangrun-agent-key"
+"""Tells an agent from the others that share its token."""
 KEEP_ALIVE_S = 60
 """How long the server keeps an idle connection."""
 MAX_DIGESTS = 10_000

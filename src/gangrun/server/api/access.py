@@ -1,77 +1,62 @@
 """Who may call what. A route that says nothing is the administrator's alone."""
 
-import hmac
-import time
 from typing import Any
 
 from litestar.connection import ASGIConnection
-from litestar.enums import ScopeType
-from litestar.exceptions import NotAuthorizedException, PermissionDeniedException
+from litestar.exceptions import NotAuthorizedException
 from litestar.handlers import BaseRouteHandler
-from litestar.types import ASGIApp, Receive, Scope, Send
 
-from gangrun.server.web.sessions import Sessions
-from gangrun.transport.token import Token
+from gangrun.model.accounts import Role
+from gangrun.model.errors import DeniedError
+from gangrun.model.job import Job
+from gangrun.server.accounts.caller import Caller
+from gangrun.server.api.requests import services_of
+from gangrun.server.batch import no_such_job
 
-ADMIN, AGENT = "admin", "agent"
-FOR_ANYONE = {"roles": (ADMIN, AGENT, None)}
-FOR_AGENTS = {"roles": (ADMIN, AGENT)}
+FOR_ANYONE: dict[str, Any] = {"roles": (*Role, None)}
+FOR_ANY_TOKEN: dict[str, Any] = {"roles": (*Role,)}
+FOR_READERS: dict[str, Any] = {"roles": (Role.ADMIN, Role.USER, Role.READ_ONLY)}
+FOR_USERS: dict[str, Any] = {"roles": (Role.ADMIN, Role.USER)}
+FOR_OWNER: dict[str, Any] = {**FOR_USERS, "owner": True}
+"""The user of the job or array that the path's `job_id` names."""
+FOR_AGENTS: dict[str, Any] = {"roles": (Role.ADMIN, Role.AGENT)}
+"""The route itself must hold an agent to its own node and jobs: see `agent_rights`."""
+FOR_USERS_AND_AGENTS: dict[str, Any] = {"roles": (Role.ADMIN, Role.USER, Role.AGENT)}
 
-
-class Gate:
-    """Wraps the application: finds each caller's role, and keeps track of clients' requests."""
-
-    def __init__(self, app: ASGIApp, tokens: dict[str, Token], sessions: Sessions) -> None:
-        self._app = app
-        self._sessions = sessions
-        self._secrets = {role: token.secret.encode() for role, token in tokens.items()}
-        self._in_flight = 0
-        self._last_request_at = time.monotonic()
-
-    @property
-    def last_request_at(self) -> float:
-        return time.monotonic() if self._in_flight else self._last_request_at
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        authorization = dict(scope["headers"]).get(b"authorization")
-        if authorization is None:
-            role = ADMIN if self._sessions.admits(scope) else None
-        else:
-            role = self._role(authorization)
-        scope["state"]["role"] = role
-        if role != ADMIN or scope["type"] != ScopeType.HTTP:
-            await self._app(scope, receive, send)
-            return
-        self._in_flight += 1
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            self._in_flight -= 1
-            self._last_request_at = time.monotonic()
-
-    def _role(self, authorization: bytes) -> str | None:
-        scheme, _, token = authorization.partition(b" ")
-        secret = token.rpartition(b"_")[2].strip()
-        for role, expected in self._secrets.items():
-            if scheme.lower() == b"bearer" and hmac.compare_digest(secret, expected):
-                return role
-        return None
+_REFUSALS = {
+    Role.AGENT: "This is an agents' token, which only joins nodes: use a user's, or admin.token.",
+    Role.READ_ONLY: "This token is read-only, and this needs more: ask an administrator for a user's token.",
+    Role.USER: "Only an administrator may do this, and the token is a user's: ask one.",
+}
 
 
-def role_of(connection: ASGIConnection[Any, Any, Any, Any]) -> str | None:
-    role: str | None = connection.scope["state"]["role"]
-    return role
+def caller_of(connection: ASGIConnection[Any, Any, Any, Any]) -> Caller:
+    caller: Caller | None = connection.scope["state"]["caller"]
+    if caller is None:
+        refusal = connection.scope["state"]["refusal"]
+        raise NotAuthorizedException(str(refusal)) if isinstance(refusal, DeniedError) else refusal
+    return caller
+
+
+def require_owner(caller: Caller, job: Job) -> None:
+    if not caller.owns(job):
+        raise DeniedError(
+            f"Job {job.id} is {job.user}'s, and you are {caller.user}: ask them, or an administrator."
+        )
 
 
 async def check_role(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
-    role = role_of(connection)
-    if role in handler.opt.get("roles", (ADMIN,)):
+    roles = handler.opt.get("roles", (Role.ADMIN,))
+    if None in roles:
         return
-    if role == AGENT:
-        raise PermissionDeniedException(
-            "This is the agents' token, which only joins nodes: use the server's admin.token."
-        )
-    problem = "The token is not this server's" if "authorization" in connection.headers else "No token came"
-    raise NotAuthorizedException(
-        f"{problem}: use admin.token (for an agent, agent.token) from the server's data folder."
-    )
+    caller = caller_of(connection)
+    if caller.role not in roles:
+        if roles == FOR_AGENTS["roles"]:
+            raise DeniedError("Only agents may do this, and the token is a person's: use agent.token.")
+        raise DeniedError(_REFUSALS[caller.role])
+    if handler.opt.get("owner") and not caller.is_admin:
+        job_id = connection.path_params["job_id"]
+        jobs = services_of(connection).find(job_id)
+        if not jobs:
+            raise no_such_job(job_id)
+        require_owner(caller, jobs[0])

@@ -12,9 +12,9 @@ from litestar.openapi.spec import Components, SecurityScheme
 from gangrun import __version__
 from gangrun.model.api import Problem
 from gangrun.model.errors import GangError
-from gangrun.server.api import cluster, files, jobs, metrics, sockets, steering, submitting
+from gangrun.server.api import cluster, files, jobs, metrics, sockets, steering, submitting, tokens
 from gangrun.server.api import exec as execs
-from gangrun.server.api.access import check_role
+from gangrun.server.api.access import FOR_READERS, check_role
 from gangrun.server.api.requests import Call, check_body
 from gangrun.server.services import Services
 from gangrun.server.web.routes import DASHBOARD
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 def make_app(services: Services) -> Litestar:
     routes = [*cluster.ROUTES, *submitting.ROUTES, *jobs.ROUTES, *steering.ROUTES, *files.ROUTES]
-    routes += metrics.ROUTES
+    routes += [*metrics.ROUTES, *tokens.ROUTES]
     return Litestar(
         [Router("/v1", route_handlers=routes), *sockets.ROUTES, *execs.ROUTES, DASHBOARD],
         state=State({"services": services}),
@@ -39,7 +39,10 @@ def make_app(services: Services) -> Litestar:
             title="gangrun",
             version=__version__,
             description='Every error\'s body is `{"error": "one sentence"}`.',
-            path="/v1/openapi.json",  # The only renderer is served at this root too.
+            # The only renderer is served at this root too.
+            openapi_router=Router(
+                "/v1/openapi.json", route_handlers=[], opt=FOR_READERS, include_in_schema=False
+            ),
             render_plugins=[JsonRenderPlugin()],
             use_handler_docstrings=True,
             components=Components(security_schemes={"token": SecurityScheme(type="http", scheme="bearer")}),

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from litestar import delete, get, post, put
 from litestar.params import FromPath, JSONBody, QueryParameter
+from msgspec.structs import replace
 
 from gangrun import __version__
 from gangrun.core import events
@@ -13,8 +14,9 @@ from gangrun.model.api import DrainRequest, NodeView, QueueView, ServerInfo, Usa
 from gangrun.model.errors import NotFoundError
 from gangrun.model.job import JobState
 from gangrun.model.policy import Policy
-from gangrun.server import accounting, views
-from gangrun.server.api.access import FOR_AGENTS, FOR_ANYONE, role_of
+from gangrun.server import accounting, discretion, views
+from gangrun.server.api import auditing
+from gangrun.server.api.access import FOR_ANY_TOKEN, FOR_ANYONE, FOR_READERS, caller_of
 from gangrun.server.api.requests import Call, services_of
 from gangrun.server.batch import Batch
 from gangrun.server.db import history
@@ -32,18 +34,19 @@ async def read_ca(request: Call) -> str:
     return ca
 
 
-@get("/info", opt=FOR_AGENTS)
+@get("/info", opt=FOR_ANY_TOKEN)
 async def read_info(request: Call) -> ServerInfo:
-    settings = services_of(request).settings
+    settings, caller = services_of(request).settings, caller_of(request)
     return ServerInfo(
         version=__version__,
-        role=str(role_of(request)),
+        role=caller.role,
+        user=caller.user,
         private=settings.private,
         max_snapshot_bytes=settings.max_snapshot_bytes,
     )
 
 
-@get("/nodes")
+@get("/nodes", opt=FOR_READERS)
 async def list_nodes(request: Call) -> list[NodeView]:
     nodes = services_of(request).writer.core.cluster.nodes
     return [views.node_view(nodes[name]) for name in sorted(nodes)]
@@ -54,6 +57,7 @@ async def drain_node(
     request: Call, name: FromPath[str], data: JSONBody[DrainRequest | None] = None
 ) -> NodeView:
     asked = data or DrainRequest()
+    auditing.describe(request, asked.reason + " (now)" * asked.now)
     return await _change_node(request, events.DrainNode(name, asked.reason, asked.now))
 
 
@@ -67,25 +71,32 @@ async def remove_node(request: Call, name: FromPath[str]) -> None:
     await services_of(request).writer.run(lambda batch: batch.apply(events.RemoveNode(name)))
 
 
-@get("/queues")
+@get("/queues", opt=FOR_READERS)
 async def list_queues(request: Call) -> list[QueueView]:
-    return views.queue_views(services_of(request).writer.core)
+    queues = views.queue_views(services_of(request).writer.core)
+    if caller_of(request).is_admin:
+        return queues
+    return [replace(queue, policy=discretion.public_queue(queue.policy)) for queue in queues]
 
 
-@get("/policy")
+@get("/policy", opt=FOR_READERS)
 async def read_policy(request: Call) -> Policy:
-    return services_of(request).writer.core.cluster.policy
+    """Only an administrator is shown the webhook's URL, and engines' settings."""
+    policy = services_of(request).writer.core.cluster.policy
+    return policy if caller_of(request).is_admin else discretion.public_policy(policy)
 
 
 @put("/policy")
 async def set_policy(request: Call, data: JSONBody[Policy]) -> Policy:
     """Replaces the whole policy."""
     await in_thread(check_engines, data)
-    await services_of(request).writer.run(lambda batch: batch.apply(events.SetPolicy(data)))
+    writer = services_of(request).writer
+    auditing.describe(request, discretion.differences(writer.core.cluster.policy, data))
+    await writer.run(lambda batch: batch.apply(events.SetPolicy(data)))
     return data
 
 
-@get("/usage")
+@get("/usage", opt=FOR_READERS)
 async def read_usage(request: Call, since: Since = 0) -> list[UsageRow]:
     """From `since` until now. Running attempts count."""
     services = services_of(request)
@@ -94,7 +105,7 @@ async def read_usage(request: Call, since: Since = 0) -> list[UsageRow]:
     return accounting.add_up(ended + accounting.running_usage(running, since, time.time()))
 
 
-@get("/usage/trace", media_type="text/csv")
+@get("/usage/trace", media_type="text/csv", opt=FOR_READERS)
 async def read_trace(request: Call, since: Since = 0) -> str:
     """The ended jobs that ran and were submitted after `since`, as a trace for `gang simulate`."""
     ended = history.JobFilter(states=[state for state in JobState if state.final])

@@ -11,6 +11,7 @@ from litestar.params import PathParameter
 from msgspec.structs import replace
 
 from gangrun.model import wire
+from gangrun.model.accounts import Role
 from gangrun.model.errors import (
     ConflictError,
     DeniedError,
@@ -21,7 +22,9 @@ from gangrun.model.errors import (
 )
 from gangrun.model.exec import ANSWER_PATH, EXEC_PATH, Command, Failed
 from gangrun.model.job import Phase
-from gangrun.server.api.access import AGENT, FOR_AGENTS, role_of
+from gangrun.server.api import auditing
+from gangrun.server.api.access import FOR_AGENTS, FOR_USERS_AND_AGENTS, caller_of, require_owner
+from gangrun.server.api.agent_rights import takes_part
 from gangrun.server.api.requests import services_of
 from gangrun.server.api.sockets import UNREADABLE, ClosedError, Socket, close, receive, send
 
@@ -30,12 +33,13 @@ _awaited: dict[str, "asyncio.Future[tuple[Socket, asyncio.Event]]"] = {}
 """By ticket: the agent's socket, and what to set once it is no longer needed."""
 
 
-@websocket(EXEC_PATH, opt=FOR_AGENTS)
+@websocket(EXEC_PATH, opt=FOR_USERS_AND_AGENTS)
 async def exec_socket(socket: Socket) -> None:
     await socket.accept()
     with suppress(ClosedError, *UNREADABLE):
         command = msgspec.msgpack.decode(await receive(socket), type=Command)
         try:
+            await _admit(socket, command)
             node, run = _locate(socket, command)
             agent, finished = await _summon(socket, node)
         except GangError as error:
@@ -60,16 +64,24 @@ async def answer_socket(socket: Socket, ticket: Annotated[str, PathParameter()])
     await close(socket)
 
 
-def _locate(socket: Socket, command: Command) -> tuple[str, wire.RunId]:
-    services = services_of(socket)
-    if role_of(socket) == AGENT:
-        # Only a job's own nodes are told its uid, so the agents' token alone opens no job.
-        own = services.writer.core.cluster.jobs.get(command.job)
-        if not (command.detached and own and command.run == wire.RunId(own.id, own.uid, len(own.attempts))):
-            raise DeniedError(
-                "This is the agents' token, which only joins nodes: use the server's admin.token."
-            )
+async def _admit(socket: Socket, command: Command) -> None:
+    """An agent calls only for the `mpirun` of a job that it runs."""
+    services, caller = services_of(socket), caller_of(socket)
+    if caller.role is Role.AGENT:
+        cluster = services.writer.core.cluster
+        own = cluster.jobs.get(command.job)
+        current = own and command.run == wire.RunId(own.id, own.uid, len(own.attempts))
+        if not (command.detached and own and current and takes_part(cluster, caller, own, own.active)):
+            raise DeniedError("This is an agents' token, which only joins nodes: use the job's user's.")
+        return
     job = services.job(command.job)
+    detail = f"{command.argv[0]} beside rank {command.rank}"  # Its arguments may hold secrets.
+    await auditing.record(socket.scope, services, "exec", job.id, detail, refused=not caller.owns(job))
+    require_owner(caller, job)
+
+
+def _locate(socket: Socket, command: Command) -> tuple[str, wire.RunId]:
+    job = services_of(socket).job(command.job)
     attempt = job.active
     if attempt is None or attempt.phase is not Phase.RUNNING:
         state = "ending" if attempt and attempt.phase is Phase.ENDING else job.state

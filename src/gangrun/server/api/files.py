@@ -12,7 +12,9 @@ from msgspec import Meta
 
 from gangrun.model.errors import InvalidError, NotFoundError
 from gangrun.model.files import Digest, NodeResults, Prune
-from gangrun.server.api.access import FOR_AGENTS
+from gangrun.server.api import agent_rights, checkpoint_rights
+from gangrun.server.api.access import FOR_AGENTS, FOR_OWNER, FOR_USERS_AND_AGENTS, caller_of
+from gangrun.server.api.auditing import UNAUDITED
 from gangrun.server.api.requests import Call, JobId, convert, services_of
 from gangrun.server.blobs import BlobUpload
 from gangrun.server.db import history
@@ -23,20 +25,21 @@ from gangrun.transport.protocol import MAX_DIGESTS
 from gangrun.transport.stores.base import changed
 
 _BYTES = "application/octet-stream"
+_SHARED, _AGENTS = FOR_USERS_AND_AGENTS | UNAUDITED, FOR_AGENTS | UNAUDITED
 
 
-@post("/blobs/missing", status_code=200, opt=FOR_AGENTS)
+@post("/blobs/missing", status_code=200, opt=_SHARED)
 async def find_missing_blobs(request: Call, data: JSONBody[list[str]]) -> list[str]:
     """Those of these SHA-256 digests that the server lacks."""
     return await in_thread(services_of(request).blobs.missing, _digests(data))
 
 
-@post("/blobs/sizes", status_code=200, opt=FOR_AGENTS)
+@post("/blobs/sizes", status_code=200, opt=_SHARED)
 async def measure_blobs(request: Call, data: JSONBody[list[str]]) -> list[int]:
-    return await in_thread(services_of(request).blobs.sizes, _digests(data))
+    return await in_thread(services_of(request).blobs.sizes, await _readable(request, data))
 
 
-@put("/blobs", status_code=204, opt=FOR_AGENTS, request_max_body_size=None)
+@put("/blobs", status_code=204, opt=_SHARED, request_max_body_size=None)
 async def upload_blobs(request: Call) -> None:
     """The body is a pack: for each blob its SHA-256, its size in 8 little-endian bytes, and its content."""
     with closing(BlobUpload(services_of(request).blobs)) as upload:
@@ -45,20 +48,21 @@ async def upload_blobs(request: Call) -> None:
         await in_thread(upload.finish)
 
 
-@post("/blobs/fetch", status_code=200, opt=FOR_AGENTS, media_type=_BYTES)
+@post("/blobs/fetch", status_code=200, opt=_SHARED, media_type=_BYTES)
 async def fetch_blobs(request: Call, data: JSONBody[list[str]]) -> Stream:
     """These blobs, as a pack."""
     blobs = services_of(request).blobs
-    sizes = await in_thread(blobs.sizes, _digests(data))
+    sizes = await in_thread(blobs.sizes, await _readable(request, data))
     return Stream(iterate_in_thread(pack.coalesce(blobs.packed(data, sizes))))
 
 
-@put("/jobs/{job_id:str}/results/{node:str}", status_code=204, opt=FOR_AGENTS)
+@put("/jobs/{job_id:str}/results/{node:str}", status_code=204, opt=_AGENTS)
 async def upload_results(
     request: Call, job_id: JobId, node: FromPath[str], uid: FromQuery[str], data: JSONBody[NodeResults]
 ) -> None:
     """Upload the blobs first. A later attempt's results replace an earlier one's, and never the reverse."""
     services = services_of(request)
+    agent_rights.require_node(services.writer.core.cluster, caller_of(request), job_id, node)
     job = services.job(job_id)
     if job.uid != uid:
         raise NotFoundError(
@@ -75,16 +79,17 @@ async def upload_results(
     history.save_results(services.database, job_id, data)
 
 
-@get("/jobs/{job_id:str}/results")
+@get("/jobs/{job_id:str}/results", opt=FOR_OWNER)
 async def list_results(request: Call, job_id: JobId) -> list[NodeResults]:
     """The latest attempt first, then by node rank."""
     services = services_of(request)
     return await in_thread(history.list_results, services.database, services.job(job_id).id)
 
 
-@put("/checkpoint-files", status_code=204, opt=FOR_AGENTS, request_max_body_size=None)
+@put("/checkpoint-files", status_code=204, opt=_AGENTS, request_max_body_size=None)
 async def upload_checkpoint_file(request: Call, key: FromQuery[str], digest: FromQuery[str]) -> None:
     """The body is the file. It is verified, and on disk before this answers."""
+    checkpoint_rights.check_writer(services_of(request), caller_of(request), key)
     store = services_of(request).checkpoints
     with disk_errors(f"write in the server's checkpoint store {store.root}"):
         path = await in_thread(store.prepare, key)
@@ -96,21 +101,22 @@ async def upload_checkpoint_file(request: Call, key: FromQuery[str], digest: Fro
             await in_thread(lambda: partial.publish(path, durable=True))
 
 
-@get("/checkpoint-files", opt=FOR_AGENTS, media_type=_BYTES)
+@get("/checkpoint-files", opt=_SHARED, media_type=_BYTES)
 async def fetch_checkpoint_file(request: Call, key: FromQuery[str]) -> Stream:
     """410 means that the store is there and the file is not."""
+    checkpoint_rights.check_reader(services_of(request), caller_of(request), key)
     store = services_of(request).checkpoints
     with disk_errors(f"read the server's checkpoint store {store.root}"):
         path = await in_thread(store.find, key)
     return Stream(iterate_in_thread(read_chunks(path)))
 
 
-@post("/checkpoint-files/check", status_code=204, opt=FOR_AGENTS)
+@post("/checkpoint-files/check", status_code=204, opt=_AGENTS)
 async def check_checkpoint_store(request: Call) -> None:
     await in_thread(services_of(request).checkpoints.check)
 
 
-@post("/checkpoint-files/prune", status_code=204, opt=FOR_AGENTS)
+@post("/checkpoint-files/prune", status_code=204)
 async def prune_checkpoint_store(request: Call, data: JSONBody[Prune]) -> None:
     await in_thread(services_of(request).checkpoints.prune, data)
 
@@ -120,6 +126,14 @@ _Digests = Annotated[list[Digest], Meta(max_length=MAX_DIGESTS)]
 
 def _digests(words: list[str]) -> list[str]:
     return convert(words, _Digests)
+
+
+async def _readable(request: Call, words: list[str]) -> list[str]:
+    """For any other caller the digest is the right: it is told only to a job's user and its nodes."""
+    services, digests = services_of(request), _digests(words)
+    if job := caller_of(request).job:
+        await in_thread(agent_rights.check_blobs, services.blobs, services.job(job), digests)
+    return digests
 
 
 async def _body(request: Call) -> AsyncIterator[bytes]:

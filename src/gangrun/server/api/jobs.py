@@ -10,7 +10,8 @@ from litestar.params import FromQuery, QueryParameter
 from gangrun.model.api import Explanation, JobSummary, JobView, LogLine, LogPage
 from gangrun.model.files import Checkpoint
 from gangrun.model.job import JobState
-from gangrun.server import views
+from gangrun.server import discretion, views
+from gangrun.server.api.access import FOR_OWNER, FOR_READERS, caller_of
 from gangrun.server.api.requests import Call, JobId, services_of
 from gangrun.server.db import history
 from gangrun.server.logs.reading import Selection, read_page
@@ -22,7 +23,7 @@ Search = Annotated[str, QueryParameter(max_length=1000, description="Text to fin
 _LONGEST_POLL_S = 300
 
 
-@get("/jobs")
+@get("/jobs", opt=FOR_READERS)
 async def list_jobs(
     request: Call,
     user: FromQuery[str | None] = None,
@@ -48,35 +49,34 @@ async def list_jobs(
     ]
 
 
-@get("/jobs/{job_id:str}")
+@get("/jobs/{job_id:str}", opt=FOR_READERS)
 async def show_job(request: Call, job_id: JobId) -> JobView:
-    services = services_of(request)
-    return views.job_view(services.writer.core, services.job(job_id), time.time())
+    return _view(request, job_id)
 
 
-@get("/jobs/{job_id:str}/wait")
+@get("/jobs/{job_id:str}/wait", opt=FOR_READERS)
 async def wait_for_job(request: Call, job_id: JobId, timeout: Seconds = 20) -> JobView:
     """Answers when the job has ended, or after `timeout` seconds."""
     services = services_of(request)
     deadline = _deadline(timeout)
     while not services.job(job_id).state.final and await services.writer.endings.wait(job_id, deadline):
         pass
-    return views.job_view(services.writer.core, services.job(job_id), time.time())
+    return _view(request, job_id)
 
 
-@get("/jobs/{job_id:str}/why")
+@get("/jobs/{job_id:str}/why", opt=FOR_READERS)
 async def explain_job(request: Call, job_id: JobId) -> Explanation:
     services = services_of(request)
     return services.writer.core.explain(services.job(job_id), time.time())
 
 
-@get("/jobs/{job_id:str}/checkpoints")
+@get("/jobs/{job_id:str}/checkpoints", opt=FOR_OWNER)
 async def list_checkpoints(request: Call, job_id: JobId) -> list[Checkpoint]:
     """Oldest first."""
     return list(services_of(request).job(job_id).checkpoints)
 
 
-@get("/jobs/{job_id:str}/logs")
+@get("/jobs/{job_id:str}/logs", opt=FOR_READERS)
 async def read_logs(
     request: Call,
     job_id: JobId,
@@ -101,6 +101,13 @@ async def read_logs(
         page = LogPage(lines, position, position < services.logs.of(job.id, job.uid).size, job.state.final)
         if lines or page.more or page.ended or not await services.logs.watch.wait(job_id, deadline):
             return page
+
+
+def _view(request: Call, job_id: str) -> JobView:
+    services = services_of(request)
+    job = services.job(job_id)
+    view = views.job_view(services.writer.core, job, time.time())
+    return view if caller_of(request).owns(job) else discretion.public_job(view)
 
 
 def _deadline(seconds: float) -> float:

@@ -20,7 +20,9 @@ from gangrun.model.metrics import (
     Straggler,
 )
 from gangrun.model.points import PointsAck, PointsChunk
-from gangrun.server.api.access import FOR_AGENTS
+from gangrun.server.api.access import FOR_AGENTS, FOR_READERS, caller_of
+from gangrun.server.api.agent_rights import require_node
+from gangrun.server.api.auditing import UNAUDITED
 from gangrun.server.api.requests import Call, JobId, services_of
 from gangrun.server.goodput import goodput
 from gangrun.server.metrics import intake, prometheus
@@ -37,7 +39,7 @@ _CHUNKS_A_SECOND = 100
 _WRITERS = ThreadPoolExecutor(2, thread_name_prefix="gang-points")
 
 
-@post("/agent/points", opt=FOR_AGENTS, status_code=200)
+@post("/agent/points", opt=FOR_AGENTS | UNAUDITED, status_code=200)
 async def take_points(request: Call) -> PointsAck:
     """The body is a `PointsChunk`, as MessagePack."""
     services = services_of(request)
@@ -48,6 +50,7 @@ async def take_points(request: Call) -> PointsAck:
             f"The chunk is not valid ({error}): see that the agent's release is the server's."
         ) from None
     run = chunk.run
+    require_node(services.writer.core.cluster, caller_of(request), run.job, chunk.node)
     job = next((job for job in services.find(run.job) if (job.id, job.uid) == (run.job, run.uid)), None)
     if job is None or not 1 <= run.attempt <= len(job.attempts):
         return PointsAck(chunk.end)
@@ -66,13 +69,13 @@ async def take_points(request: Call) -> PointsAck:
     return PointsAck(taken.offset, max(1.0, len(services.writer.core.cluster.nodes) / _CHUNKS_A_SECOND))
 
 
-@get("/jobs/{job_id:str}/metrics")
+@get("/jobs/{job_id:str}/metrics", opt=FOR_READERS)
 async def list_metrics(request: Call, job_id: JobId) -> list[MetricSummary]:
     """By name."""
     return await services_of(request).measures(job_id).summaries()
 
 
-@get("/jobs/{job_id:str}/metrics/gang")
+@get("/jobs/{job_id:str}/metrics/gang", opt=FOR_READERS)
 async def read_gang_series(
     request: Call,
     job_id: JobId,
@@ -85,7 +88,7 @@ async def read_gang_series(
     return await services_of(request).measures(job_id).gang_series(name, Span(start, end, points))
 
 
-@get("/jobs/{job_id:str}/metrics/rank")
+@get("/jobs/{job_id:str}/metrics/rank", opt=FOR_READERS)
 async def read_rank_series(
     request: Call,
     job_id: JobId,
@@ -98,7 +101,7 @@ async def read_rank_series(
     return await services_of(request).measures(job_id).rank_series(name, rank, Span(start, end, points))
 
 
-@get("/jobs/{job_id:str}/resources")
+@get("/jobs/{job_id:str}/resources", opt=FOR_READERS)
 async def read_resources(
     request: Call,
     job_id: JobId,
@@ -116,18 +119,18 @@ async def read_resources(
     return await services_of(request).measures(job_id).resources(wanted, Span(start, end, points), node, rank)
 
 
-@get("/jobs/{job_id:str}/goodput")
+@get("/jobs/{job_id:str}/goodput", opt=FOR_READERS)
 async def read_goodput(request: Call, job_id: JobId) -> Goodput:
     return goodput(services_of(request).job(job_id), time.time())
 
 
-@get("/jobs/{job_id:str}/stragglers")
+@get("/jobs/{job_id:str}/stragglers", opt=FOR_READERS)
 async def list_stragglers(request: Call, job_id: JobId) -> list[Straggler]:
     """Judged by the last minutes of its latest attempt."""
     return await services_of(request).measures(job_id).stragglers()
 
 
-@get("/metrics", media_type=prometheus.CONTENT_TYPE)
+@get("/metrics", media_type=prometheus.CONTENT_TYPE, opt=FOR_READERS)
 async def read_for_prometheus(request: Call) -> str:
     services = services_of(request)
     return await prometheus.exposition(services.writer.core, services.metrics)

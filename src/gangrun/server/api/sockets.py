@@ -8,11 +8,14 @@ from typing import Any
 
 import msgspec
 from litestar import WebSocket, websocket
+from msgspec.structs import replace
 
 from gangrun import __version__
 from gangrun.model import wire
 from gangrun.model.errors import ConflictError, GangError, InvalidError, StorageError, UnreachableError
-from gangrun.server.api.access import FOR_AGENTS
+from gangrun.server.accounts.caller import Caller, digest
+from gangrun.server.api import agent_rights, auditing
+from gangrun.server.api.access import FOR_AGENTS, caller_of
 from gangrun.server.api.requests import services_of
 from gangrun.server.batch import Batch
 from gangrun.server.links import Link, encode
@@ -65,7 +68,7 @@ async def logs_socket(socket: Socket) -> None:
     await socket.accept()
     try:
         while True:
-            ack = await _take(services, _CHUNK.decode(await receive(socket)))
+            ack = await _take(services, caller_of(socket), _CHUNK.decode(await receive(socket)))
             await send(socket, msgspec.msgpack.encode(ack))
             await asyncio.sleep(0)  # A flood of queued chunks would otherwise never yield the loop.
     except ClosedError:
@@ -75,15 +78,17 @@ async def logs_socket(socket: Socket) -> None:
     await close(socket)
 
 
-async def _take(services: Services, chunk: wire.LogChunk) -> wire.LogAck:
+async def _take(services: Services, caller: Caller, chunk: wire.LogChunk) -> wire.LogAck:
     run = chunk.run
     try:
+        agent_rights.require_node(services.writer.core.cluster, caller, run.job, chunk.node)
         jobs = services.find(run.job)
     except GangError as error:
         return wire.LogAck(run, chunk.offset, str(error))
-    if any(
-        job.id == run.job and job.uid == run.uid and 0 <= run.attempt <= len(job.attempts) for job in jobs
-    ):
+    attempts = (
+        attempt for job in jobs if (job.id, job.uid) == (run.job, run.uid) for attempt in job.attempts
+    )
+    if any(attempt.number == run.attempt and chunk.node in attempt.nodes for attempt in attempts):
         return await services.logs.take(chunk)
     return wire.LogAck(run, min(chunk.offset + len(chunk.frames), 2**63 - 1))
 
@@ -93,7 +98,7 @@ async def _listen(socket: Socket, link: Link, writer: Writer) -> None:
         hello = _read_hello(await receive(socket))
         link.name = hello.name
         link.heard()
-        await writer.run(lambda batch: batch.connect(link, hello))
+        await _join(socket, link, replace(hello, agent_id=digest(hello.agent_id)))
     except GangError as error:
         passing = isinstance(error, ConflictError | StorageError | UnreachableError)
         await send(socket, encode(wire.Refused(str(error), final=not passing)))
@@ -109,8 +114,26 @@ async def _listen(socket: Socket, link: Link, writer: Writer) -> None:
         link.heard()
         if isinstance(message, wire.Heartbeat):
             link.send(_HEARTBEAT)
+        elif isinstance(message, wire.Changed) and not caller_of(socket).may_join(message.facts.queues):
+            return  # Its next greeting is told why.
         else:
             writer.post(partial(Batch.hear, link=link, message=message))
+
+
+async def _join(socket: Socket, link: Link, hello: wire.Hello) -> None:
+    services, caller = services_of(socket), caller_of(socket)
+
+    def join(batch: Batch) -> bool:
+        """Returns whether the name is now another agent's than before."""
+        agent_rights.check_hello(batch.core.cluster, caller, hello)
+        known = batch.core.cluster.nodes.get(hello.name)
+        is_new = known is None or known.record.agent_id != hello.agent_id
+        batch.connect(link, hello)
+        return is_new
+
+    if await services.writer.run(join):
+        detail = f"on {hello.facts.hostname}, in {', '.join(hello.facts.queues)}"
+        await auditing.record(socket.scope, services, "join node", hello.name, detail)
 
 
 async def _speak(socket: Socket, link: Link) -> None:

@@ -11,35 +11,39 @@ from gangrun.model.api import CancelRequest, JobSummary, PriorityRequest, Resume
 from gangrun.model.errors import ConflictError, GangError
 from gangrun.model.job import Job, JobState
 from gangrun.server import views
+from gangrun.server.api import auditing
+from gangrun.server.api.access import FOR_OWNER
 from gangrun.server.api.requests import Call, JobId, services_of
 from gangrun.server.batch import Batch, no_such_job
 
 
-@post("/jobs/{job_id:str}/cancel", status_code=200)
+@post("/jobs/{job_id:str}/cancel", status_code=200, opt=FOR_OWNER)
 async def cancel(
     request: Call, job_id: JobId, data: JSONBody[CancelRequest | None] = None
 ) -> list[JobSummary]:
     """Cancelling a job that has ended is no error. Takes an array's id too."""
     now = data is not None and data.now
+    auditing.describe(request, "now" * now)
     return await _steer(request, job_id, lambda job: None if job.state.final else events.Cancel(job.id, now))
 
 
-@post("/jobs/{job_id:str}/hold", status_code=200)
+@post("/jobs/{job_id:str}/hold", status_code=200, opt=FOR_OWNER)
 async def hold(request: Call, job_id: JobId) -> list[JobSummary]:
     """Takes an array's id too."""
     return await _steer(request, job_id, lambda job: events.HoldJob(_unended(job)))
 
 
-@post("/jobs/{job_id:str}/suspend", status_code=200)
+@post("/jobs/{job_id:str}/suspend", status_code=200, opt=FOR_OWNER)
 async def suspend(
     request: Call, job_id: JobId, data: JSONBody[SuspendRequest | None] = None
 ) -> list[JobSummary]:
     """Takes an array's id too."""
     window = data.window if data else None
+    auditing.describe(request, window or "")
     return await _steer(request, job_id, lambda job: events.Suspend(_unended(job), window))
 
 
-@post("/jobs/{job_id:str}/resume", status_code=200)
+@post("/jobs/{job_id:str}/resume", status_code=200, opt=FOR_OWNER)
 async def resume(
     request: Call, job_id: JobId, data: JSONBody[ResumeRequest | None] = None
 ) -> list[JobSummary]:
@@ -56,13 +60,14 @@ async def resume(
     )
 
 
-@post("/jobs/{job_id:str}/priority", status_code=200)
+@post("/jobs/{job_id:str}/priority", status_code=200, opt=FOR_OWNER)
 async def set_priority(request: Call, job_id: JobId, data: JSONBody[PriorityRequest]) -> list[JobSummary]:
     """Takes an array's id too."""
+    auditing.describe(request, str(data.priority))
     return await _steer(request, job_id, lambda job: events.SetPriority(_unended(job), data.priority))
 
 
-@post("/jobs/{job_id:str}/renew", status_code=200)
+@post("/jobs/{job_id:str}/renew", status_code=200, opt=FOR_OWNER | auditing.UNAUDITED)
 async def renew(request: Call, job_id: JobId) -> list[JobSummary]:
     """Starts its lease afresh. It is no error if the job has none, or has ended. Takes an array's id too."""
     return await _steer(request, job_id, lambda job: None if job.state.final else events.Renew(job.id))

@@ -5,24 +5,26 @@ from typing import Any
 import msgspec
 from litestar import post
 from litestar.params import JSONBody
+from msgspec.structs import replace
 
 from gangrun.model.api import Rerun, Submission, Submitted
 from gangrun.model.errors import ConflictError
 from gangrun.model.spec import ArraySpec, JobSpec
+from gangrun.server.api import auditing
+from gangrun.server.api.access import FOR_OWNER, FOR_USERS, caller_of, require_owner
 from gangrun.server.api.requests import Call, JobId, convert, services_of
-from gangrun.server.batch import no_such_job
+from gangrun.server.batch import Batch, no_such_job
 from gangrun.server.db import history
-from gangrun.server.services import Services
 from gangrun.server.threads import in_thread
 
 
-@post("/jobs", status_code=200)
+@post("/jobs", status_code=200, opt=FOR_USERS)
 async def submit(request: Call, data: JSONBody[Submission]) -> Submitted:
     """The job is on disk before this answers."""
-    return await _submit(services_of(request), data)
+    return await _submit(request, data)
 
 
-@post("/jobs/{job_id:str}/rerun", status_code=200)
+@post("/jobs/{job_id:str}/rerun", status_code=200, opt=FOR_OWNER)
 async def rerun(request: Call, job_id: JobId, data: JSONBody[Rerun]) -> Submitted:
     """A new job like this one, without its `after`. An array reruns as an array."""
     services = services_of(request)
@@ -34,17 +36,35 @@ async def rerun(request: Call, job_id: JobId, data: JSONBody[Rerun]) -> Submitte
     members = [job.array for job in jobs if job.array]
     array = ArraySpec([member.index for member in members], members[0].limit) if members else None
     spec = _changed(jobs[0].spec, data.changes)
-    return await _submit(services, Submission(spec=spec, user=data.user, array=array, key=data.key))
+    return await _submit(request, Submission(spec=spec, user=data.user, array=array, key=data.key))
 
 
-async def _submit(services: Services, submission: Submission) -> Submitted:
+async def _submit(request: Call, submission: Submission) -> Submitted:
+    user, spec = caller_of(request).acting_as(submission.user), submission.spec
+    detail = f"{spec.name!r} for {user} in {spec.queue}, priority {spec.priority}"
+    if original := request.path_params.get("job_id"):
+        detail += f", like job {original}"
+    auditing.describe(request, detail)
+    submitted = await _admit(request, replace(submission, user=user))
+    auditing.describe(request, detail, submitted.id)
+    return submitted
+
+
+async def _admit(request: Call, submission: Submission) -> Submitted:
+    services, caller = services_of(request), caller_of(request)
     key, spec = submission.key, submission.spec
     if key and (earlier := history.find_submission(services.database, submission.user, key)):
         return earlier
     for folder in filter(None, (spec.snapshot, spec.payload)):
         await in_thread(services.blobs.check_snapshot, folder, services.settings.max_snapshot_bytes)
     await services.before_submit(spec)
-    return await services.writer.run(lambda batch: batch.submit(submission))
+
+    def enter(batch: Batch) -> Submitted:
+        for source in batch.find(spec.resume_from) if spec.resume_from else ():
+            require_owner(caller, source)
+        return batch.submit(submission, by_admin=caller.is_admin)
+
+    return await services.writer.run(enter)
 
 
 def _changed(spec: JobSpec, changes: dict[str, Any]) -> JobSpec:

@@ -8,6 +8,7 @@ from litestar import get
 from litestar.params import QueryParameter
 from litestar.response import Stream
 
+from gangrun.server.api.access import FOR_READERS
 from gangrun.server.api.requests import Call, services_of
 from gangrun.server.services import Services
 
@@ -18,7 +19,7 @@ _LIFE_S = 3600
 """The browser then connects again, and so shows that its session still stands."""
 
 
-@get("/events", media_type="text/event-stream")
+@get("/events", media_type="text/event-stream", opt=FOR_READERS)
 async def stream_events(
     request: Call, jobs: Annotated[list[str] | None, QueryParameter(name="job", max_items=16)] = None
 ) -> Stream:

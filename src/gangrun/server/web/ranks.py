@@ -10,6 +10,7 @@ from gangrun.model.dashboard import RankState, RankView
 from gangrun.model.errors import NotFoundError
 from gangrun.model.job import Attempt, Job, JobState
 from gangrun.model.wire import ExitKind
+from gangrun.server.api.access import FOR_READERS
 from gangrun.server.api.requests import Call, JobId, services_of
 
 _Verdict = tuple[RankState, str | None]
@@ -20,7 +21,7 @@ _EXITS: dict[ExitKind, RankState] = {
 }
 
 
-@get("/jobs/{job_id:str}/ranks")
+@get("/jobs/{job_id:str}/ranks", opt=FOR_READERS)
 async def list_ranks(
     request: Call, job_id: JobId, attempt: Annotated[int | None, QueryParameter(ge=1)] = None
 ) -> list[RankView]:

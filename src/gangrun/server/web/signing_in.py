@@ -7,19 +7,21 @@ from litestar.params import JSONBody
 
 from gangrun.model.dashboard import LinkRequest, SignedIn, SignIn, SignInLink
 from gangrun.model.errors import DeniedError
-from gangrun.server.api.access import FOR_ANYONE
+from gangrun.server.accounts.sessions import CODE_S, SESSION_S
+from gangrun.server.api.access import FOR_ANYONE, FOR_READERS, caller_of
+from gangrun.server.api.auditing import UNAUDITED
 from gangrun.server.api.requests import Call, services_of
 from gangrun.server.services import Services
-from gangrun.server.web.sessions import CODE_S, SESSION_S
 
 
-@post("/session/links", status_code=200)
+@post("/session/links", status_code=200, opt=FOR_READERS | UNAUDITED)
 async def make_link(request: Call, data: JSONBody[LinkRequest]) -> SignInLink:
     """A link that signs one browser in to the dashboard."""
-    if "authorization" not in request.headers:
+    caller = caller_of(request)
+    if caller.is_browser:
         raise DeniedError("A browser's session cannot begin another: run `gang ui`.")
     services = services_of(request)
-    code = services.sessions.make_code(data.user, time.time())
+    code = services.sessions.make_code(caller, caller.acting_as(data.user), time.time())
     # In the fragment, it reaches no proxy's log, and a chat's link preview does not use it up.
     return SignInLink(path=f"/#/sign-in/{code}", valid_s=CODE_S, fingerprint=_fingerprint(services))
 
@@ -27,13 +29,17 @@ async def make_link(request: Call, data: JSONBody[LinkRequest]) -> SignInLink:
 @post("/session", status_code=200, opt=FOR_ANYONE, security=[{}], request_max_body_size=1024)
 async def sign_in(request: Call, data: JSONBody[SignIn]) -> Response[SignedIn]:
     """Uses up a link's code, and sets the session's cookie."""
-    user, cookie, key = services_of(request).sessions.redeem(data.code, time.time())
-    return Response(SignedIn(user, key), headers=_cookie(request, cookie, SESSION_S))
+    caller, cookie, key = services_of(request).sessions.redeem(data.code, time.time())
+    request.scope["state"]["caller"] = caller  # For the audit log.
+    return Response(
+        SignedIn(caller.user or "", caller.role, key), headers=_cookie(request, cookie, SESSION_S)
+    )
 
 
-@delete("/session")
+@delete("/session", opt=FOR_READERS)
 async def sign_out(request: Call) -> Response[None]:
-    """Takes the cookie away."""
+    """Ends the session, and takes the cookie away."""
+    services_of(request).sessions.sign_out(caller_of(request))
     return Response(None, headers=_cookie(request, "", 0))
 
 

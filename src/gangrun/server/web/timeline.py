@@ -10,6 +10,7 @@ from sqlalchemy import select
 
 from gangrun.model.dashboard import Booking, Stay, Timeline
 from gangrun.model.job import Attempt, Job, JobState
+from gangrun.server.api.access import FOR_READERS
 from gangrun.server.api.requests import Call, services_of
 from gangrun.server.db import schema
 from gangrun.server.db.database import Database
@@ -18,7 +19,7 @@ from gangrun.server.threads import in_thread
 _ENDED_STAYS = 2000
 
 
-@get("/timeline")
+@get("/timeline", opt=FOR_READERS)
 async def read_timeline(
     request: Call, span: Annotated[float, QueryParameter(gt=0, le=1e9, description="Seconds.")] = 3600
 ) -> Timeline:

@@ -52,6 +52,24 @@ def upgrade() -> None:
         Column("millicpus", BigInteger, nullable=False),
     )
     op.create_index("usage_by_end", "usage", ["end"])
+    op.create_table(
+        "tokens", Column("digest", Text, primary_key=True), Column("document", Text, nullable=False)
+    )
+    op.create_table(
+        "sessions",
+        Column("digest", Text, primary_key=True),
+        Column("token", Text, nullable=False),
+        Column("user", Text, nullable=False),
+        Column("expires_at", Double, nullable=False),
+    )
+    op.create_table(
+        "audit",
+        Column("serial", BigInteger, primary_key=True, autoincrement=False),
+        Column("time", Double, nullable=False),
+        Column("user", Text),
+        Column("target", Text, nullable=False),
+        Column("document", Text, nullable=False),
+    )
     for table in ("nodes", "settings"):
         op.create_table(
             table, Column("name", Text, primary_key=True), Column("document", Text, nullable=False)

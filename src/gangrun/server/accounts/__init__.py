@@ -1,0 +1,1 @@
+"""Who is calling, and the record of what they changed."""

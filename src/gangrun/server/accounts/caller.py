@@ -1,0 +1,57 @@
+"""Who a request or a socket comes from."""
+
+import hashlib
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from gangrun.model.accounts import Role, TokenView
+from gangrun.model.job import Job
+from gangrun.model.node import Node
+
+
+def digest(secret: str) -> str:
+    """What is stored of a secret. All are long and random, so a slow hash would add nothing."""
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Caller:
+    token: TokenView
+    credentials: tuple[str, ...]
+    """The digest of its token and, for a browser, of its session. It is cut off when either ends."""
+    user: str | None
+    """None for the tokens in the data folder, and for a job's."""
+    expires_at: float | None = None
+    job: str | None = None
+    """For a one-job token: the id of its job, which had not ended when the call began."""
+    agent_key: str | None = None
+    """The digest of the key that an agent proves its name with."""
+
+    @property
+    def role(self) -> Role:
+        return self.token.role
+
+    @property
+    def is_admin(self) -> bool:
+        return self.role is Role.ADMIN
+
+    @property
+    def is_browser(self) -> bool:
+        return len(self.credentials) > 1
+
+    def owns(self, job: Job) -> bool:
+        return self.is_admin or (self.role is Role.USER and self.user == job.user)
+
+    def acting_as(self, stated: str) -> str:
+        """Only an administrator's word is taken for who they are."""
+        return stated if self.is_admin or self.user is None else self.user
+
+    def may_be_named(self, name: str) -> bool:
+        return not self.token.nodes or any(fnmatchcase(name, pattern) for pattern in self.token.nodes)
+
+    def may_join(self, queues: list[str]) -> bool:
+        return not self.token.queues or set(queues) <= set(self.token.queues)
+
+    def speaks_for(self, node: Node) -> bool:
+        is_it = self.role is Role.AGENT and self.agent_key == node.agent_id and self.may_be_named(node.name)
+        return self.is_admin or is_it

@@ -1,0 +1,114 @@
+"""Tokens. The database holds their hashes, and a copy in memory answers each request."""
+
+import secrets
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import asdict, replace
+from sqlalchemy import select
+
+from gangrun.model.accounts import IssuedToken, NewToken, Role, TokenView
+from gangrun.model.errors import DeniedError, InvalidError
+from gangrun.server import folder
+from gangrun.server.accounts.caller import digest
+from gangrun.server.accounts.visits import Visits
+from gangrun.server.db import schema
+from gangrun.server.db.database import Database
+from gangrun.server.db.state import put, to_document
+from gangrun.transport.disk import disk_errors, write_file
+from gangrun.transport.token import Token
+
+_FILES = {"admin.token": Role.ADMIN, "agent.token": Role.AGENT}
+
+
+class Tokens:
+    def __init__(self, database: Database, data: Path, ca_hash: str, visits: Visits) -> None:
+        self._database, self._data, self._ca_hash, self._visits = database, data, ca_hash, visits
+        with database.reading() as connection:
+            rows = connection.execute(select(schema.tokens)).all()
+        self._known = {row.digest: msgspec.json.decode(row.document, type=TokenView) for row in rows}
+        """By digest."""
+        self.in_folder = {role: self._read_file(name) for name, role in _FILES.items()}
+        """The two tokens that the data folder holds, whole."""
+
+    def check(self, key: str) -> TokenView:
+        """The token with that digest, if it is valid."""
+        token = self._known.get(key)
+        if token is None:
+            raise DeniedError(
+                "The token is not this server's: ask its administrator for one, "
+                "or use admin.token (for an agent, agent.token) from its data folder."
+            )
+        if not token.is_valid(time.time()):
+            how = "was revoked" if token.revoked_at else "expired"
+            day = datetime.fromtimestamp(token.revoked_at or token.expires_at or 0, UTC)
+            raise DeniedError(
+                f"The token {token.id} {how} on {day:%Y-%m-%d at %H:%M} UTC: "
+                "ask an administrator for a new one."
+            )
+        return token
+
+    def listed(self) -> list[TokenView]:
+        return sorted(self._known.values(), key=lambda token: (token.created_at, token.id))
+
+    def issue(self, asked: NewToken) -> IssuedToken:
+        if asked.role is not Role.AGENT and (asked.nodes or asked.queues):
+            raise InvalidError(
+                "Only an agent's token names nodes and queues: limit a user's queues in the policy."
+            )
+        now = time.time()
+        return self._add(
+            TokenView(
+                id=self._new_id(),
+                name=asked.name,
+                role=asked.role,
+                note=asked.note,
+                nodes=asked.nodes,
+                queues=asked.queues,
+                created_at=now,
+                expires_at=None if asked.valid_s is None else now + asked.valid_s,
+            )
+        )
+
+    def revoke(self, token_id: str) -> TokenView:
+        """One of the data folder's is replaced there by a new one."""
+        key, token = next((key, token) for key, token in self._known.items() if token.id == token_id)
+        revoked = replace(token, revoked_at=token.revoked_at or time.time())
+        if token_id in _FILES:
+            with disk_errors(f"write in the data folder {self._data}"):
+                write_file(self._data / token_id, f"{self._new_token()}\n".encode())
+            del self._known[key]
+            self.in_folder[token.role] = self._read_file(token_id)
+        else:
+            self._store(key, revoked)
+        self._visits.end(key)
+        return revoked
+
+    def _add(self, token: TokenView) -> IssuedToken:
+        whole = self._new_token()
+        key = digest(whole.secret)
+        self._store(key, token)
+        return IssuedToken(**asdict(token), token=str(whole))
+
+    def _store(self, key: str, token: TokenView) -> None:
+        with self._database.writing() as connection:
+            put(connection, schema.tokens, [{"digest": key, "document": to_document(token)}])
+        self._known[key] = token
+
+    def _read_file(self, name: str) -> str:
+        path = self._data / name
+        whole = folder.ensure_token(path, self._ca_hash)
+        token = TokenView(id=name, name=None, role=_FILES[name], created_at=path.stat().st_mtime)
+        self._known[digest(whole.secret)] = token
+        return str(whole)
+
+    def _new_token(self) -> Token:
+        return Token(self._ca_hash, secrets.token_hex(20))
+
+    def _new_id(self) -> str:
+        taken = {token.id for token in self._known.values()}
+        while (token_id := secrets.token_hex(4)) in taken:
+            pass
+        return token_id
