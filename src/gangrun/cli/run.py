@@ -63,11 +63,11 @@ _COMPLETERS = {"--queue": complete_queue, "--after": complete_job, "--resume-fro
 _PATH = click.Path(readable=False)
 
 
-def _job_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
+def job_options(*, without: tuple[str, ...] = (), only: tuple[str, ...] | None = None) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for flags, metavar, text in reversed(_OPTIONS):
             names = flags.split()
-            if names[-1] in without:
+            if names[-1] in without or (only is not None and names[-1] not in only):
                 continue
             settings: dict[str, Any] = {"is_flag": True, "default": None}
             if metavar is not None:
@@ -84,7 +84,7 @@ def _job_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@_job_options()
+@job_options()
 @click.option("--dry-run", is_flag=True, help="Show each rank's command and variables, and submit nothing.")
 @server_options
 @click.argument("command", nargs=-1, type=_PATH)
@@ -102,7 +102,7 @@ def run(file: str | None, dry_run: bool, **flags: Any) -> int:
       gang run -d --array 0-19%4 --env WANDB_API_KEY sweep.py
       gang run -f job.toml --time 2h
     """
-    options = _read_options(file, flags)
+    options = read_options(file, flags)
     spec = options.spec()
     if "-N" in spec.command and spec.command[0].endswith(".py") and "min_nodes" not in options.fields:
         output.warn(
@@ -124,7 +124,7 @@ def run(file: str | None, dry_run: bool, **flags: Any) -> int:
 
 @click.command()
 @job_argument
-@_job_options(without=_ONLY_FOR_NEW_JOBS)
+@job_options(without=_ONLY_FOR_NEW_JOBS)
 @server_options
 @click.argument("command", nargs=-1, type=_PATH, metavar="[-- COMMAND...]")
 def rerun(job: str, file: str | None, **flags: Any) -> int:
@@ -138,7 +138,7 @@ def rerun(job: str, file: str | None, **flags: Any) -> int:
       gang rerun 12 -N 8 --resume-from 12
       gang rerun 12 -d -- train.py --lr 1e-4
     """
-    options = _read_options(file, flags)
+    options = read_options(file, flags)
     if options.array or options.hold:
         raise InvalidError(f"A rerun cannot take array or hold from {file}: use `gang run -f {file}`.")
     client = client_for(f"job {job}")
@@ -147,7 +147,7 @@ def rerun(job: str, file: str | None, **flags: Any) -> int:
     return _go(client, options, lambda: client.rerun(job, user_name(os.environ), changes))
 
 
-def _read_options(file: str | None, flags: dict[str, Any]) -> JobOptions:
+def read_options(file: str | None, flags: dict[str, Any]) -> JobOptions:
     given = {
         name.replace("_", "-"): str(value) if isinstance(value, bool) else value
         for name, value in flags.items()

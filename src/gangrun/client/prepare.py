@@ -55,6 +55,14 @@ def rehearse(spec: JobSpec, reporter: Reporter) -> JobSpec:
     return spec
 
 
+def prepare_in_place(spec: JobSpec, environ: Mapping[str, str], reporter: Reporter) -> JobSpec:
+    """For a job that runs in the current folder, with the caller's Python and variables."""
+    folder = _working_folder()
+    script.check_first_word(spec.command, folder)
+    spec = _here(framework.settle(spec, folder, reporter.note), folder, environ, reporter)
+    return replace(spec, name=spec.name or script.default_name(spec.command))
+
+
 def prepare_changes(
     client: Client, job: str, changes: dict[str, Any], environ: Mapping[str, str], reporter: Reporter
 ) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from gangrun.core.gang import FAILURES, Gang
 from gangrun.core.scheduling.scheduler import Scheduler
 from gangrun.core.timers import Timer
 from gangrun.model.job import Attempt, Cause, CauseKind, Job, Phase, Stop, StopKind, stop_lead_s
-from gangrun.model.node import Grant
+from gangrun.model.node import ORDER_LABEL, Grant
 from gangrun.model.units import count, format_duration
 from gangrun.model.wire import ExitKind, Forget, Kill, Report, RunPhase, Settled, Start
 
@@ -21,6 +21,7 @@ _UNKILLABLE_S = 60.0
 def launch(cluster: Cluster, job: Job, grants: list[Grant], passed: list[str]) -> None:
     if previous := cluster.gangs.get(job.id):
         _disband(cluster, previous)
+    grants = sorted(grants, key=lambda grant: _order(cluster.nodes[grant.node]))
     attempt = Attempt(number=len(job.attempts) + 1, grants=grants, created_at=cluster.now, passed=passed)
     job.attempts.append(attempt)
     job.restarting, job.reason = False, f"preparing {count(len(grants), 'node')}"
@@ -158,6 +159,11 @@ def seat(cluster: Cluster, gang: Gang, node: LiveNode) -> None:
     if gang.attempt.phase is not Phase.ENDED:
         node.grants[gang.job.id] = gang.attempt.grants[gang.node_ranks[node.name]]
         cluster.touch(node)
+
+
+def _order(node: LiveNode) -> tuple[int, str]:
+    number = node.record.facts.labels.get(ORDER_LABEL, "")
+    return len(number), number
 
 
 def _notice_unbidden_end(cluster: Cluster, gang: Gang, node: str, report: Report) -> None:

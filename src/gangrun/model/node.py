@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from gangrun.model.spec import Name
 
+ORDER_LABEL = "node-rank"
+"""A gang's nodes are ranked by the number in this label, if they have it."""
+
 
 class Gpu(Struct, frozen=True):
     id: str
