@@ -137,7 +137,7 @@ def test_checkpoints_results_and_exec_work_across_an_agent_restart_and_a_retry(l
     lab.wait_until_under_way(job, 2)
     lab.finish(job)
     assert {path.stat().st_uid for path in store.rglob("*")} == {ADA}
-    lab.gang("pull", job, "-o", lab.root / "pulled")
+    lab.gang("pull", job, lab.root / "pulled")
     assert [path.read_text() for path in (lab.root / "pulled").rglob("result.txt")] == ["kept\n"]
 
 
