@@ -1,0 +1,1 @@
+"""gangrun and its peers behind one interface, each on namespace hosts of its own."""

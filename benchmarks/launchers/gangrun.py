@@ -1,0 +1,60 @@
+"""gangrun as it comes, over TLS."""
+
+import io
+import sys
+from contextlib import redirect_stdout
+
+from support.cluster import GANG
+from support.hosts import HostsCluster
+
+from benchmarks.history import add_finished_jobs
+from benchmarks.launchers.base import GANG_SIZE, SET_UP_S, SLOTS, WORKLOADS, Launcher
+from benchmarks.marks import wait
+
+
+class Gangrun(Launcher):
+    status_command = (GANG, "ps")
+
+    def make_lan(self, stack):
+        self.cluster = HostsCluster(self.folder).__enter__()
+        stack.callback(self._close)
+        return self.cluster.lan
+
+    def _close(self):
+        with redirect_stdout(io.StringIO()):  # it prints the daemons' logs
+            self.cluster.__exit__()
+
+    def set_up(self):
+        self.env |= self.cluster.env
+        self.cluster.add_nodes(len(self.nodes), "--cpus", str(SLOTS))
+
+    def start(self, command, fewest=None, whole=False):
+        size = f"{fewest}:{GANG_SIZE}" if fewest else GANG_SIZE
+        self.call(GANG, "run", "-d", "-N", size, *(["--cpus", SLOTS] if whole else []), "--", *command)
+
+    def stop(self):
+        self.cluster.cancel_everything()
+
+    def settle(self):
+        wait(lambda: not self.cluster.get("/v1/jobs", state=["queued", "running"]), SET_UP_S)
+
+    def revive(self, node):
+        self.cluster.nodes[node].process.wait()
+        self.cluster.nodes[node].start()
+        self.cluster.wait_for_node(node)
+
+    def connect(self):
+        super().connect(sys.executable, WORKLOADS / "gangrun_client.py")
+
+    def daemons(self, host):
+        """Without the process through which this benchmark asks the server."""
+        return [process for process in self.processes_on(host) if self.cluster.token not in process.cmdline()]
+
+    def store_finished_jobs(self, amount):
+        self.start(["true"])
+        self.settle()
+        self.cluster.server.kill()
+        add_finished_jobs(self.cluster.server.data, amount)
+        self.cluster.start_server()
+        for node in self.nodes:
+            self.cluster.wait_for_node(node)

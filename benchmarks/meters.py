@@ -1,0 +1,15 @@
+"""What other processes have used."""
+
+import time
+from contextlib import suppress
+
+_SCHEDULER_CLOCK = 2
+
+
+def cpu_seconds(processes):
+    """To the nanosecond, from the clock that clock_getcpuclockid(3) names; /proc counts only in ticks."""
+    total = 0.0
+    for process in processes:
+        with suppress(OSError):
+            total += time.clock_gettime(~process.pid << 3 | _SCHEDULER_CLOCK)
+    return total

@@ -1,0 +1,112 @@
+"""Trials with a DDP job: its start, its speed and its recovery."""
+
+import os
+import signal
+import time
+from itertools import cycle
+
+from benchmarks.launchers.base import GANG_SIZE, SET_UP_S
+from benchmarks.marks import Marks, wait
+
+_CHECKPOINT_EVERY = 25
+"""Steps, which makes half a second."""
+_FAULT_EVERY_S = 30.0
+_BETWEEN_FAULTS_S = 2.0
+_SPEED_S = 6.0
+
+
+class Training:
+    """Runs until the block ends."""
+
+    def __init__(self, launcher, checkpoint_every=_CHECKPOINT_EVERY, **options):
+        self.launcher, self.marks = launcher, Marks(launcher.folder)
+        command = [*launcher.script("train.py"), self.marks.path, checkpoint_every]
+        self._victims = cycle(range(1, GANG_SIZE))
+        self.submitted_at = time.time()
+        launcher.start(command, **options)
+
+    def __enter__(self):
+        try:
+            self.first_step = self.next_step(0, GANG_SIZE, SET_UP_S)
+        except BaseException:
+            self.launcher.stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.launcher.stop()
+
+    def next_step(self, since, size, limit_s):
+        """The end of the first step taken by a gang of that size that has formed since then."""
+
+        def steps():
+            new = {mark.pid for mark in self.marks.of("start", since)}
+            return [
+                mark for mark in self.marks.of("step", since) if mark.pid in new and int(mark.more[2]) == size
+            ]
+
+        return wait(steps, limit_s)[0].at
+
+    def kill_worker(self, limit_s):
+        """Returns how long it took to the next step."""
+        rank = next(self._victims)
+        victim = [mark for mark in self.marks.of("start") if int(mark.more[0]) == rank][-1]
+        if victim.pid not in {process.pid for process in self.launcher.processes_on(victim.more[1])}:
+            raise RuntimeError(f"Rank {rank} has died by itself.")
+        moment = time.time()
+        os.kill(victim.pid, signal.SIGKILL)
+        return self.next_step(moment, GANG_SIZE, limit_s) - moment
+
+
+def cold(launcher, options):
+    for _ in range(options.repeats):
+        with Training(launcher, checkpoint_every=0) as training:
+            yield "cold", training.first_step - training.submitted_at
+
+
+def speed(launcher, options):
+    with Training(launcher, checkpoint_every=0) as training:
+        time.sleep(options.settle)
+        for _ in range(options.repeats):
+            since = time.time()
+            time.sleep(_SPEED_S)
+            steps = training.marks.of("step", since)
+            yield "speed", (steps[-1].at - steps[0].at) / (len(steps) - 1)
+
+
+def worker(launcher, options):
+    with Training(launcher) as training:
+        for repeat in range(options.repeats):
+            time.sleep(_BETWEEN_FAULTS_S if repeat else options.settle)
+            yield "worker", training.kill_worker(options.limit)
+
+
+def shrunk(launcher, options):
+    victim = launcher.nodes[-1]  # torchrun could not survive the loss of the first
+    for repeat in range(options.repeats):
+        if repeat:
+            launcher.revive(victim)
+        with Training(launcher, fewest=GANG_SIZE - 1) as training:
+            time.sleep(options.settle)
+            moment = launcher.kill_hosts(victim)
+            yield "shrunk", training.next_step(moment, GANG_SIZE - 1, options.limit) - moment
+
+
+def goodput(launcher, options):
+    """Each fault is also a sample of `worker`."""
+    with Training(launcher) as training:
+        end = training.first_step + options.goodput_time
+        fault_at = training.first_step + _FAULT_EVERY_S / 2
+        while fault_at < end:
+            time.sleep(max(0, fault_at - time.time()))
+            yield "worker", training.kill_worker(options.limit)
+            fault_at += _FAULT_EVERY_S
+        time.sleep(max(0, end - time.time()))
+        # A step that was taken again counts once, and time inside a checkpoint belongs to no step.
+        kept = {
+            mark.more[0]: mark.at - float(mark.more[1])
+            for mark in training.marks.of("step")
+            if training.first_step < mark.at <= end
+        }
+        yield "goodput", sum(kept.values()) / options.goodput_time
+        yield "kept", len(kept) / options.goodput_time
