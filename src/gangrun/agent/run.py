@@ -65,6 +65,8 @@ class Run:
             with acting(job.account):
                 self._lay_out_folder()
                 await self._keeper.start(isolation.hold(job.account, job.path, self.order.grant))
+                if self._site.settings.tethered:
+                    self._keeper.send("tether")
                 self._starting = asyncio.create_task(self._start(in_the_way))
             if self._kill:
                 self._starting.cancel()

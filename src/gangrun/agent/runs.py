@@ -7,6 +7,8 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from gangrun.agent import accounts, orders
 from gangrun.agent.acting import acting
 from gangrun.agent.job_folder import JobFolder, remove
@@ -74,6 +76,7 @@ class Runs:
     def begin(self, order: Prepare) -> None:
         if order.run in self._forgotten:
             return
+        order = replace(order, spec=replace(order.spec, **self._site.settings.own_fields))
         log.info("Preparing attempt %d of job %s.", order.run.attempt, order.run.job)
         job = self._folder_of(order.run)
         job.unwanted = False

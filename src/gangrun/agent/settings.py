@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,3 +25,7 @@ class AgentSettings:
     """A Unix account for all jobs, or `submitter`. None: the agent's own."""
     health_check: str | None = None
     health_interval_s: float = 10.0
+    own_fields: dict[str, Any] = field(default_factory=dict)
+    """Fields of a job's spec that this node decides for itself, whatever the server says."""
+    tethered: bool = False
+    """No agent will come after this one, so its jobs end when it does, however it does."""

@@ -16,7 +16,7 @@ from gangrun.model.errors import GangError
 
 # Section of the help -> command -> its module in this package.
 SECTIONS = {
-    "Run jobs": {"run": "run", "rerun": "run", "wait": "follow", "pull": "pull"},
+    "Run jobs": {"run": "run", "rerun": "run", "wait": "follow", "pull": "pull", "launch": "launch"},
     "Look at jobs": {
         "ps": "ps",
         "show": "show",

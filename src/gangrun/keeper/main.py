@@ -41,6 +41,7 @@ class Keeper:
         self._signalled: list[Process] | None = None
         self._kill_at: float | None = None
         self._told_to_end = False
+        self._tethered = False
         self._probed: dict[str, Any] = {"serial": 0, "remarks": {}}
         self._done = False
         self._changed = True
@@ -88,6 +89,8 @@ class Keeper:
         for stream in self._streams.values():
             if stream.due_at is not None and now >= stream.due_at:
                 stream.flush()
+        if self._tethered and self._agent is None:
+            self._begin_killing(_LEFTOVER_PATIENCE_S, childless)
         # A shell that died of the stop signal may have left its program saving.
         if (
             self._kill_at is None
@@ -170,6 +173,8 @@ class Keeper:
                 self._signalled = [
                     process for _, process in self._trainers() if process.send(command["signal"])
                 ]
+            case "tether":
+                self._tethered = True
             case "stacks":
                 self._ask_for_stacks(command["serial"])
             case "end":

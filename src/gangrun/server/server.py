@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 
 import uvicorn
+from litestar.types import ASGIApp
 
 from gangrun import __version__
 from gangrun.core.core import Core
@@ -48,6 +49,8 @@ class Server:
         """Called after each batch of events."""
         self.before_submit: Callable[[JobSpec], Awaitable[None]] | None = None
         """Awaited before a job is submitted, rerun or resumed. It may refuse with a GangError."""
+        self.in_front: Callable[[ASGIApp], ASGIApp] = lambda application: application
+        """Given the server's ASGI application, returns the one to serve."""
 
     @property
     def core(self) -> Core:
@@ -78,7 +81,7 @@ class Server:
             finally:
                 (data / "url").unlink(missing_ok=True)
                 self._writer.stop()
-                await web.shutdown()
+                await _shut_down(web)
 
     def _open(self, cleanup: ExitStack) -> None:
         settings, data = self.settings, self.settings.data
@@ -126,7 +129,7 @@ class Server:
     async def _web_server(self, tls: ssl.SSLContext | None) -> uvicorn.Server:
         """Started without `serve()`, which would take over signals and wake ten times a second."""
         config = uvicorn.Config(
-            with_health(self._gate, ready=True),
+            self.in_front(with_health(self._gate, ready=True)),
             interface="asgi3",
             http="httptools",
             ws="websockets-sansio",
@@ -151,3 +154,11 @@ class Server:
         web.lifespan = config.lifespan_class(config)
         await web.on_tick(0)  # Sets the headers.
         return web
+
+
+async def _shut_down(web: uvicorn.Server) -> None:
+    # uvicorn raises if it is asked to close a WebSocket whose peer has just done so.
+    for link in web.server_state.connections:
+        if hasattr(link, "close_sent") and link.transport.is_closing():
+            link.close_sent = True
+    await web.shutdown()

@@ -1,0 +1,118 @@
+"""`gang launch`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gangrun.cli.context import duration, given, server_options
+from gangrun.cli.run import job_options, read_options
+from gangrun.model.errors import InvalidError
+
+_JOB_OPTIONS = (
+    *("--procs", "--name", "--time", "--retries", "--grace", "--signal", "--hang-timeout"),
+    *(
+        "--checkpoint-store",
+        "--keep-checkpoints",
+        "--env",
+        "--env-file",
+        "--framework",
+        "--python",
+        "--setup",
+    ),
+)
+_FOLDER = click.Path(path_type=Path, readable=False)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--gpus", metavar="N|all", help="GPUs on each node. Default: all.")
+@job_options(only=_JOB_OPTIONS)
+@click.option(
+    "--data",
+    type=_FOLDER,
+    metavar="DIR",
+    help="Keep logs and checkpoints here, and carry on from them. Default: a temporary folder.",
+)
+@click.option(
+    "--output",
+    type=_FOLDER,
+    metavar="DIR",
+    default="gang-output",
+    help="Where the main node gathers what ranks wrote in GANG_OUTPUT_DIR. Default: gang-output.",
+)
+@click.option(
+    "--join-timeout",
+    type=duration,
+    metavar="DURATION",
+    default="10m",
+    envvar="GANG_JOIN_TIMEOUT",
+    help="How long to wait for the other nodes. Default: 10m.",
+)
+@click.option(
+    "--interface", "interfaces", multiple=True, metavar="NAME", help="Offer peers only this one. Repeatable."
+)
+@click.option(
+    "--port", type=click.IntRange(1, 65535), metavar="PORT", envvar="GANG_PORT", help="In place of GANG_PORT."
+)
+@click.option(
+    "-N",
+    "--nodes",
+    "size",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    envvar="GANG_NODES",
+    help="How many nodes there are. Default: as the platform says.",
+)
+@click.option("--node-rank", type=click.IntRange(0), metavar="I", help="Which this is, from 0. Likewise.")
+@click.option("--main", metavar="HOST", envvar="GANG_MAIN", help="The address of node 0. Likewise.")
+@server_options
+@click.argument("command", nargs=-1, type=click.Path(readable=False))
+def launch(
+    data: Path | None,
+    output: Path,
+    join_timeout: float,
+    interfaces: tuple[str, ...],
+    port: int | None,
+    size: int | None,
+    node_rank: int | None,
+    main: str | None,
+    **flags: Any,
+) -> int:
+    """Make a gang of nodes that something else allocated.
+
+    Run it once on every node of a Slurm step, an AWS Batch multi-node job, a Kubernetes Indexed Job or a
+    Metaflow parallel step, with the same secret in GANG_TOKEN. It needs no server. The main node prints
+    every rank's output, and every node exits with the job's status.
+
+    \b
+    Examples:
+      GANG_TOKEN=$(openssl rand -hex 16) srun --ntasks-per-node=1 gang launch train.py
+      gang launch --data /shared/run7 --retries 5 -- python train.py --lr 3e-4
+      gang launch -N 2 --node-rank 1 --main 10.0.0.5 train.py
+    """
+    from gangrun.launch.allocation import Given, find_allocation
+
+    if given("server"):
+        raise InvalidError("`gang launch` uses no server: leave out --server, or use `gang run`.")
+    if not flags["command"]:
+        raise InvalidError("There is no command to run: give one, as in `gang launch train.py`.")
+    spec = read_options(None, {**flags, "gpus": flags["gpus"] or "all"}).spec()
+    allocation = find_allocation(os.environ, Given(size=size, index=node_rank, main_address=main, port=port))
+    secret = given("token") or os.environ.get("GANG_TOKEN", "").strip()
+    if not secret and allocation.size > 1:
+        raise InvalidError(
+            "GANG_TOKEN is not set: give every node the same secret in it, as from `openssl rand -hex 16`."
+        )
+
+    from gangrun.cli.launching import take_part
+
+    return take_part(
+        allocation,
+        secret or os.urandom(16).hex(),
+        spec,
+        data=data and data.expanduser().resolve(),
+        results=output.expanduser(),
+        interfaces=interfaces,
+        join_timeout_s=join_timeout,
+    )

@@ -1,0 +1,32 @@
+"""What the nodes of a launch say to its main node, and hear from it, besides what their agents do."""
+
+from msgspec import Struct
+
+PATH = "/launch"
+
+
+class Arrival(Struct, frozen=True, kw_only=True, tag=True):
+    index: int
+    size: int
+    identity: str
+    host: str
+    process: str
+    """Random: tells a node that connects again from a second one with its index."""
+    problem: str | None = None
+    """Why it cannot take part."""
+
+
+class StopRequest(Struct, frozen=True, kw_only=True, tag=True):
+    signal: int
+    now: bool = False
+
+
+class Admitted(Struct, frozen=True, tag=True):
+    pass
+
+
+class Outcome(Struct, frozen=True, tag=True):
+    """Each node says the message, and exits with the status."""
+
+    status: int
+    message: str
