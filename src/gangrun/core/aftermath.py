@@ -55,6 +55,7 @@ def conclude(cluster: Cluster, first: Job) -> None:
         job.not_before, job.restarting = None, False
         cluster.timers.set(Timer.BACKOFF, job.id, None)
         del cluster.jobs[job.id]
+        cluster.jobs_of_user[job.user] -= 1
         cluster.save(job)
         if visited := list(dict.fromkeys(grant.node for past in job.attempts for grant in past.grants)):
             cluster.send(visited, DropFolder(RunId(job.id, job.uid, 0)))

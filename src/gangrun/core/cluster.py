@@ -1,5 +1,6 @@
 """The state in memory, and the effects gathered while one event is handled."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from gangrun.core.effects import Effects, Note, Send, Stored
@@ -75,6 +76,7 @@ class Cluster:
         self.nodes = {node.name: LiveNode(node, silent_since=now) for node in stored.nodes}
         self.jobs = {job.id: job for job in stored.jobs}
         """Those that have not ended."""
+        self.jobs_of_user: Counter[str] = Counter()
         self.gangs: dict[str, Gang] = {}
         """By job: its latest attempt, while that holds nodes or has results to deliver."""
         self.dependents: dict[str, set[str]] = {}
@@ -109,7 +111,7 @@ class Cluster:
         self.changed_nodes[node.name] = None
 
     def submitter(self, job: Job) -> Submitter:
-        return Submitter(job.user, admin=True)
+        return Submitter(job.user, job.by_admin)
 
     def send(self, nodes: list[str], message: ToAgent) -> None:
         self.effects.sends.append(Send(nodes, message))

@@ -51,6 +51,7 @@ def submit(cluster: Cluster, scheduler: Scheduler, event: Submit) -> None:
 
 def adopt(cluster: Cluster, job: Job) -> None:
     """Indexes a new or stored job."""
+    cluster.jobs_of_user[job.user] += 1
     for other in job.awaiting:
         cluster.dependents.setdefault(other, set()).add(job.id)
     checkpoints.borrow(cluster, job)

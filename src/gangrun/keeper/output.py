@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 
 from gangrun.keeper import spool
+from gangrun.keeper.allowance import Allowance
 
 _LONGEST_LINE = 1 << 20
 _UNFINISHED_S = 3.0
@@ -36,8 +37,16 @@ class Spool:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self.backlog = bytearray()
         self._dropped = 0
+        self._allowances: dict[int, Allowance] = {}
+
+    def limit(self, ranks: range, bytes_per_s: float) -> None:
+        self._allowances |= {rank: Allowance(bytes_per_s) for rank in ranks}
 
     def add(self, rank: int, stream: int, lines: bytes) -> None:
+        if allowance := self._allowances.get(rank):
+            if not allowance.take(lines):
+                return
+            self.backlog += self._flood_marker(rank)
         if len(self.backlog) > _BACKLOG_BYTES:
             self._dropped += lines.count(b"\n")
         else:
@@ -45,6 +54,9 @@ class Spool:
 
     def flush(self) -> bool:
         """Returns whether anything was written."""
+        for rank, allowance in self._allowances.items():
+            if allowance.dropped and allowance.take(b""):
+                self.backlog += self._flood_marker(rank)
         if not self.backlog:
             return False
         with suppress(OSError):
@@ -56,7 +68,14 @@ class Spool:
         return False
 
     def unwritten(self) -> bytes:
+        self.backlog += b"".join(map(self._flood_marker, self._allowances))
         return bytes(self.backlog) + self._marker()
+
+    def _flood_marker(self, rank: int) -> bytes:
+        allowance = self._allowances[rank]
+        return (
+            spool.frame(time.time(), rank, spool.NOTE, allowance.marker(rank)) if allowance.dropped else b""
+        )
 
     def _marker(self) -> bytes:
         text = f"{self._dropped} lines were dropped here, because the node's disk was full.\n"

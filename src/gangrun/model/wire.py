@@ -188,6 +188,7 @@ class Prepare(Message, frozen=True, kw_only=True):
     grant: Grant
     store_prefix: str
     submitter: Submitter = Submitter()
+    log_bytes_per_s: float | None = None
     array_index: int | None = None
     resume: Checkpoint | None = None
     used_ports: list[int] = []

@@ -18,8 +18,9 @@ from gangrun.server.accounts.sessions import Sessions
 from gangrun.server.accounts.tokens import Tokens
 from gangrun.server.accounts.vault import Vault
 from gangrun.server.accounts.visits import Visits
-from gangrun.server.api.app import MAX_MESSAGE_BYTES, make_app
+from gangrun.server.api.app import make_app
 from gangrun.server.api.gate import Gate
+from gangrun.server.api.requests import MAX_MESSAGE_BYTES
 from gangrun.server.blobs import BlobStore
 from gangrun.server.db.database import Database
 from gangrun.server.health import with_health

@@ -15,12 +15,11 @@ from gangrun.model.errors import GangError
 from gangrun.server.api import cluster, files, jobs, metrics, sockets, steering, submitting, tokens
 from gangrun.server.api import exec as execs
 from gangrun.server.api.access import FOR_READERS, check_role
-from gangrun.server.api.requests import Call, check_body
+from gangrun.server.api.requests import MAX_BODY_BYTES, Call, check_body
 from gangrun.server.services import Services
 from gangrun.server.web.routes import DASHBOARD
 from gangrun.transport.protocol import STATUS_OF
 
-MAX_MESSAGE_BYTES = 64 << 20
 _log = logging.getLogger(__name__)
 
 
@@ -33,7 +32,7 @@ def make_app(services: Services) -> Litestar:
         guards=[check_role],
         before_request=check_body,
         exception_handlers={Exception: _answer_error},
-        request_max_body_size=MAX_MESSAGE_BYTES,
+        request_max_body_size=MAX_BODY_BYTES,
         logging_config=None,
         openapi_config=OpenAPIConfig(
             title="gangrun",
@@ -70,7 +69,8 @@ def _describe(request: Call, error: HTTPException) -> str:
             "see /v1/openapi.json, or upgrade the server."
         )
     if error.status_code == 413:
-        return f"The request is above the limit of {MAX_MESSAGE_BYTES >> 20} MiB: send less at once."
+        most = request.route_handler.resolve_request_max_body_size() or 0
+        return f"The request is above the limit of {most >> 20} MiB: send less at once."
     if isinstance(error.extra, list):
         faults = "; ".join(f"{fault.get('key', 'body')}: {fault['message']}" for fault in error.extra)
         return f"The request is not valid ({faults}): see /v1/openapi.json."

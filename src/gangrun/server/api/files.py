@@ -15,7 +15,7 @@ from gangrun.model.files import Digest, NodeResults, Prune
 from gangrun.server.api import agent_rights, checkpoint_rights
 from gangrun.server.api.access import FOR_AGENTS, FOR_OWNER, FOR_USERS_AND_AGENTS, caller_of
 from gangrun.server.api.auditing import UNAUDITED
-from gangrun.server.api.requests import Call, JobId, convert, services_of
+from gangrun.server.api.requests import MAX_MESSAGE_BYTES, Call, JobId, convert, services_of
 from gangrun.server.blobs import BlobUpload
 from gangrun.server.db import history
 from gangrun.server.threads import in_thread, iterate_in_thread
@@ -56,7 +56,12 @@ async def fetch_blobs(request: Call, data: JSONBody[list[str]]) -> Stream:
     return Stream(iterate_in_thread(pack.coalesce(blobs.packed(data, sizes))))
 
 
-@put("/jobs/{job_id:str}/results/{node:str}", status_code=204, opt=_AGENTS)
+@put(
+    "/jobs/{job_id:str}/results/{node:str}",
+    status_code=204,
+    opt=_AGENTS,
+    request_max_body_size=MAX_MESSAGE_BYTES,
+)
 async def upload_results(
     request: Call, job_id: JobId, node: FromPath[str], uid: FromQuery[str], data: JSONBody[NodeResults]
 ) -> None:

@@ -11,6 +11,10 @@ from litestar.params import PathParameter
 from gangrun.model.errors import InvalidError
 from gangrun.server.services import Services
 
+MAX_BODY_BYTES = 4 << 20
+"""Decoding holds up the event loop, so only what agents report may be larger."""
+MAX_MESSAGE_BYTES = 64 << 20
+_MAX_DEPTH = 32
 T = TypeVar("T")
 Call = Request[Any, Any, Any]
 JobId = Annotated[str, PathParameter(description="A job's id or, where the route says so, an array's.")]
@@ -28,9 +32,28 @@ async def check_body(request: Call) -> None:
         return
     try:
         raw = msgspec.json.decode(await request.body() or b"null")
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except RecursionError:
+        raise _too_deep() from None
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidError(f"The request is not JSON ({error}): see /v1/openapi.json.") from None
+    _check_depth(raw)
     convert(raw, expected.annotation)
+
+
+def _check_depth(raw: object) -> None:
+    level = [raw]
+    for _ in range(_MAX_DEPTH + 1):
+        holders = [value for value in level if isinstance(value, dict | list)]
+        if not holders:
+            return
+        level = [
+            item for holder in holders for item in (holder.values() if isinstance(holder, dict) else holder)
+        ]
+    raise _too_deep()
+
+
+def _too_deep() -> InvalidError:
+    return InvalidError(f"The request nests deeper than the limit of {_MAX_DEPTH}: see /v1/openapi.json.")
 
 
 def convert(raw: object, kind: type[T]) -> T:
