@@ -36,7 +36,7 @@ def test_a_name_in_use_is_refused_until_it_is_free(server):
     first.close()
     until(lambda: server.node_state(first.name) == "silent")
     refused = server.agent(first.name, agent_id="second", join=False).hello()
-    assert f"`gang nodes remove {first.name}`" in refused.message
+    assert f"`gang nodes rm {first.name}`" in refused.message
     server.admin.call("DELETE", f"/v1/nodes/{first.name}")
     server.agent(first.name, agent_id="second")
 

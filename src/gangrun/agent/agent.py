@@ -51,6 +51,7 @@ class Agent:
     def __init__(self, settings: AgentSettings, who: identity.Identity) -> None:
         self._settings, self._who = settings, who
         self._site = Site(settings)
+        self._site.connection.speak_as(who.agent_id)
         self._gpus = self._site.gpus
         self.facts = facts.describe(settings, self._gpus.found)
         self._health = Health()

@@ -57,7 +57,6 @@ class Control:
 
     async def run(self) -> None:
         pause, complaint = _FIRST_RETRY_S, ""
-        self._site.connection.speak_as(self._speaker.hello().agent_id)
         while True:
             try:
                 async with await open_socket(self._site, CONTROL_PATH) as socket:

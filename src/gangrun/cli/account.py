@@ -35,10 +35,11 @@ def login(url: str | None) -> None:
     connection = Connection(server, token)
     info = Client(lambda: connection).info()
     if info.role == "agent":
-        raise DeniedError("That token is for agents, and cannot run jobs: use the one in admin.token.")
+        raise DeniedError("That token is for agents, and cannot run jobs: use yours, or admin.token.")
     home = gang_home(os.environ)
     save_login(home, Login(server, token))
-    output.say(f"Logged in to {connection.url} (gangrun {info.version}). Saved in {login_file(home)}.")
+    who = f" as {info.user} ({info.role})" if info.user else ""
+    output.say(f"Logged in to {connection.url} (gangrun {info.version}){who}. Saved in {login_file(home)}.")
     for name, saved in (("GANG_SERVER", server), ("GANG_TOKEN", token)):
         if os.environ.get(name, "").strip() not in ("", saved):
             output.warn(f"{name} is set to something else, and wins over the login: unset it.")

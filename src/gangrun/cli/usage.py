@@ -12,7 +12,7 @@ from gangrun.model.errors import InvalidError
 from gangrun.model.units import parse_duration
 
 
-def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
+def moment(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
     try:
@@ -28,7 +28,7 @@ def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> flo
 
 
 @click.command()
-@click.option("--since", metavar="WHEN", callback=_moment, help="Count from 7d ago, say, or from 2025-03-01.")
+@click.option("--since", metavar="WHEN", callback=moment, help="Count from 7d ago, say, or from 2025-03-01.")
 @click.option("--trace", is_flag=True, help="Print the history as a CSV trace, for `gang simulate`.")
 @json_option
 @server_options

@@ -33,7 +33,7 @@ def check_hello(cluster: Cluster, caller: Caller, hello: Hello) -> None:
     if caller.job is not None or not node.lost or node.gangs:
         raise ConflictError(
             f"The name {hello.name!r} belongs to another agent, on {node.record.facts.hostname}. It is free "
-            f"once that node is lost and holds no job, or after `gang nodes remove {hello.name}`."
+            f"once that node is lost and holds no job, or after `gang nodes rm {hello.name}`."
         )
 
 

@@ -10,7 +10,7 @@ export class Refusal extends Error {
   }
 }
 
-/** `{user, key}`, or null. */
+/** `{user, role, key}`, or null. */
 export const session = () => JSON.parse(localStorage.getItem(STORED));
 
 export const isSessionChange = (event) => event.key === STORED || event.key === null;

@@ -48,6 +48,8 @@ export function jobPage(page, id, tab = "") {
 }
 
 function actions(job, signal, refresh) {
+  const { user, role } = session() ?? {};
+  if (role !== "admin" && !(role === "user" && user === job.user)) return [];
   const ended = !["queued", "running"].includes(job.state);
   const post = (verb, body) => call("POST", jobPath(job.id, verb), { body });
   const button = (label, question, act) => {
@@ -86,7 +88,7 @@ function actions(job, signal, refresh) {
       "Resubmit",
       { text: "A new job starts from the beginning, with the same code and options." },
       async () => {
-        const { jobs } = await post("rerun", { user: session().user, key });
+        const { jobs } = await post("rerun", { user, key });
         location.hash = jobAddress(jobs[0]);
       },
     ),

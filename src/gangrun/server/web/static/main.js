@@ -35,6 +35,7 @@ const shell = {
     clear();
     shell.contact("off");
     byId("sign-out").hidden = true;
+    byId("who").textContent = "";
     document.title = "Sign in · gangrun";
     const advice =
       why ?? "Run this in a terminal that is logged in to the cluster. It opens the dashboard, signed in.";
@@ -72,6 +73,8 @@ async function route() {
   clear();
   if (!sameJob) scrollTo(0, 0);
   byId("sign-out").hidden = false;
+  const { user, role } = session();
+  byId("who").textContent = role === "user" ? user : `${user} (${role})`;
   for (const link of document.querySelectorAll(".top nav a")) {
     link.ariaCurrent = (link.hash === "#/cluster") === (path === "/cluster") ? "page" : null;
   }
