@@ -51,13 +51,15 @@ _OPTIONS: list[tuple[str, str | None, str]] = [
     ("-e --env", "NAME[=VALUE]", "Set a variable, or pass on your own. Repeatable."),
     ("--env-file", "FILE", "Set the variables in a file of NAME=VALUE lines. Repeatable."),
     ("--framework", "NAME", "How the ranks find each other, such as pytorch or jax. Default: detected."),
+    ("--image", "IMAGE", "Run in a container of this image, which needs no gangrun in it."),
+    ("--mount", "SRC:DST[:ro]", "Show a folder of the nodes in the container. Repeatable."),
     ("--python", "PATH", "The nodes' Python, in place of building the folder's dependencies."),
     ("--setup", "COMMAND", "A shell command to run once on each node, first."),
     ("--workdir", "FOLDER", "Run in this shared folder, in place of sending the current one."),
     ("-f --file", "FILE", "Read these options, and `command`, from TOML or YAML. Flags win."),
     ("-d --detach", None, "Print the job's id and return."),
 ]
-_REPEATABLE = ("--require", "--after", "--env", "--env-file")
+_REPEATABLE = ("--require", "--after", "--mount", "--env", "--env-file")
 _ONLY_FOR_NEW_JOBS = ("--array", "--hold")
 _COMPLETERS = {"--queue": complete_queue, "--after": complete_job, "--resume-from": complete_job}
 _PATH = click.Path(readable=False)

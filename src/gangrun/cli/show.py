@@ -114,6 +114,8 @@ def _facts(job: JobView) -> dict[str, str | None]:
         "Limits": ", ".join(part for part in limits if part),
         "Code": spec.snapshot,
         "Folder": spec.workdir,
+        "Image": spec.image,
+        "Mounts": ", ".join(map(str, spec.mounts)),
         "Python": spec.python,
         "Setup": spec.setup,
         "Variables": ", ".join(spec.env),

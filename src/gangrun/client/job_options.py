@@ -10,6 +10,7 @@ from typing import Any, get_args
 import msgspec
 
 from gangrun.client.spelling import suggestion
+from gangrun.model.containers import IMAGE, Mount, parse_mount
 from gangrun.model.errors import InvalidError
 from gangrun.model.spec import SERVER_STORE, ArraySpec, JobSpec, StopSignal
 from gangrun.model.units import parse_duration, parse_size
@@ -31,6 +32,11 @@ class JobOptions(msgspec.Struct):
         fields = base.fields | self.fields
         for name in {"env", "require"} & base.fields.keys() & self.fields.keys():
             fields[name] = base.fields[name] | self.fields[name]
+        if "mounts" in base.fields and "mounts" in self.fields:
+            taken = {mount.target for mount in self.fields["mounts"]}
+            fields["mounts"] = [m for m in base.fields["mounts"] if m.target not in taken] + self.fields[
+                "mounts"
+            ]
         return JobOptions(
             fields,
             self.array or base.array,
@@ -115,6 +121,18 @@ def _path(text: str) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
+def _image(text: str) -> str:
+    name = text.strip().removeprefix("docker://")
+    if not re.search(IMAGE, name) or "//" in name:
+        raise InvalidError(f"{text!r} is not an image's name: write it like REGISTRY/NAME:TAG.")
+    return name
+
+
+def _mount(text: str) -> Mount:
+    source, colon, rest = text.strip().partition(":")
+    return parse_mount((_path(source) if source.startswith(("~", ".")) else source) + colon + rest)
+
+
 def _store(text: str) -> str:
     if text == SERVER_STORE or re.match(r"s3://[^/]", text):
         return text
@@ -171,15 +189,31 @@ _SCALARS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "retries": ("retries", whole_number),
     "hang-timeout": ("hang_timeout_s", parse_duration),
     "workdir": ("workdir", _path),
+    "image": ("image", _image),
     "python": ("python", str),
     "setup": ("setup", str),
     "checkpoint-store": ("checkpoint_store", _store),
     "keep-checkpoints": ("keep_checkpoints", whole_number),
     "resume-from": ("resume_from", str),
 }
-KEYS = (*_SCALARS, "command", "nodes", "require", "after", "env", "env-file", "array", "hold", "detach")
+KEYS = (
+    *_SCALARS,
+    "command",
+    "nodes",
+    "require",
+    "after",
+    "mount",
+    "env",
+    "env-file",
+    "array",
+    "hold",
+    "detach",
+)
 _OTHER_WORDS = {
     "memory": "mem",
+    "container": "image",
+    "volume": "mount",
+    "volumes": "mount",
     "cmd": "command",
     "run": "command",
     "script": "command",
@@ -233,6 +267,8 @@ def _parse_option(key: str, value: Any, environ: Mapping[str, str]) -> JobOption
             fields = {"command": split_command(value) if isinstance(value, str) else _texts(value)}
         case "after":
             fields = {"after": [job for text in _texts(value) for job in text.replace(",", " ").split()]}
+        case "mount":
+            fields = {"mounts": [_mount(_text(text)) for text in _texts(value)]}
         case "require":
             fields = {"require": _requirements(value)}
         case "env" | "env-file":
@@ -296,7 +332,7 @@ def _check_fields(fields: dict[str, Any]) -> None:
     try:
         if b"\\u0000" in msgspec.json.encode(fields).replace(b"\\\\", b""):
             raise InvalidError("it holds a NUL character: remove it.")
-        msgspec.convert({"command": ["-"]} | fields, JobSpec)
+        msgspec.convert({"command": ["-"]} | msgspec.to_builtins(fields), JobSpec)
     except UnicodeEncodeError:
         raise InvalidError("it is not valid UTF-8: retype it.") from None
     except msgspec.ValidationError as error:

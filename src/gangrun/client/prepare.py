@@ -71,8 +71,10 @@ def prepare_changes(
     changes = dict(changes)
     if "workdir" in changes:
         changes["snapshot"] = None
-    if client.private and "python" in changes:
+    if client.private and "python" in changes and not changes.get("image", earlier.image):
         changes["python"] = _local_python(changes["python"], environ)
+    elif client.private and "image" in changes and earlier.image is None:
+        changes.setdefault("python", None)  # the earlier one is this machine's
     spec = replace(earlier, **changes)
     if "command" in changes and earlier.name == script.default_name(earlier.command):
         changes.setdefault("name", script.default_name(spec.command))
@@ -111,12 +113,15 @@ def _here(spec: JobSpec, folder: Path, environ: Mapping[str, str], reporter: Rep
 
     if not folder.is_dir():
         raise NotFoundError(f"--workdir: there is no folder {folder}: make it, or check the path.")
-    python = _local_python(spec.python, environ) if spec.python else default_python(environ)
-    search_path = os.pathsep.join((os.path.dirname(python), {**environ, **spec.env}.get("PATH", os.defpath)))
+    python = spec.python
+    if spec.image is None:
+        python = _local_python(python, environ) if python else default_python(environ)
 
     def check(command: list[str]) -> list[str]:
         command = script.check_in_place(command, folder)
-        script.check_program(command, search_path)
+        if python and spec.image is None:
+            path = {**environ, **spec.env}.get("PATH", os.defpath)
+            script.check_program(command, os.pathsep.join((os.path.dirname(python), path)))
         return command
 
     base_env = {}
@@ -155,8 +160,11 @@ def _can_be_checked_here(command: list[str], folder: Path) -> bool:
 def _checked(spec: JobSpec, check: Callable[[list[str]], list[str]], reporter: Reporter) -> JobSpec:
     try:
         return replace(spec, command=check(spec.command))
-    except NotFoundError as error:
-        if spec.setup is None:
+    except (NotFoundError, InvalidError) as error:
+        index = script.script_index(spec.command)
+        if spec.image and index is not None and os.path.isabs(spec.command[index]):
+            return spec  # it is the image's
+        if spec.setup is None or isinstance(error, InvalidError):
             raise
         reporter.warn(f"{error} The job will fail unless --setup makes it.")
         return spec

@@ -62,7 +62,7 @@ class Step:
         self._variables = {name: str(value) for name, value in variables.items()}
         retry = decorators.get("retry")
         self._pause_s = 60 * float(retry.attributes["minutes_between_retries"]) if retry else 0.0
-        if find_login(os.environ) is None:
+        if find_login(os.environ) is None and "image" not in self._fields:
             self._fields.setdefault("python", sys.executable)
 
     def redirect(self, cli_args: Any) -> None:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from gangrun.model.containers import ContainerPolicy
 from gangrun.model.spec import Name
 
 Span = Annotated[float, Meta(gt=0, le=1e9)]
@@ -56,6 +57,7 @@ class QueuePolicy(Struct, frozen=True, kw_only=True):
     prefer: tuple[str, ...] = ("rack", "zone")
     """Labels, narrowest first, that a gang is kept within where it can be."""
     quota: Quota | None = None
+    containers: ContainerPolicy = field(default_factory=ContainerPolicy)
     engine: EnginePolicy | None = None
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from gangrun.model.containers import Image, Mount
 from gangrun.model.files import Digest
 
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}\Z")]
@@ -63,6 +64,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     """The same, of files that are not the user's, such as a pickled call. See `GANG_PAYLOAD_DIR`."""
     workdir: str | None = None
     """An absolute path to run in, in place of a snapshot."""
+    image: Image | None = None
+    mounts: Annotated[list[Mount], Meta(max_length=100)] = []
     python: str | None = None
     setup: str | None = None
     env: dict[str, str] = {}
@@ -77,6 +80,20 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     @property
     def elastic(self) -> bool:
         return self.max_nodes > self.min_nodes
+
+    @property
+    def all_mounts(self) -> list[Mount]:
+        """With the working folder, unless one of its own mounts holds that."""
+        workdir = self.workdir
+        if workdir is None or any(f"{workdir}/".startswith(f"{mount.target}/") for mount in self.mounts):
+            return self.mounts
+        return [*self.mounts, Mount(workdir, workdir)]
+
+    @property
+    def reached(self) -> list[Mount]:
+        """All of its nodes' own folders that it can touch from a container."""
+        store = self.checkpoint_store
+        return [*self.all_mounts, Mount(store, store)] if store.startswith("/") else self.all_mounts
 
 
 class ArraySpec(Struct, frozen=True):

@@ -57,7 +57,7 @@ class Client:
         folder = Path(options.fields.get("workdir", ".")).resolve()
         files = packing.pack(call, folder, same_machine=self._api.private)
         defaults: dict[str, Any] = {"name": call.name[:200]}
-        if self._api.private:
+        if self._api.private and "image" not in options.fields:
             defaults["python"] = sys.executable  # A notebook's kernel is often not the activated environment.
         command = [*returned.COMMAND, *filter(None, [packing.source_file(call, folder)]), call.name]
         spec = JobSpec(**{**defaults, **options.fields, "command": command})

@@ -40,6 +40,8 @@ class Options(TypedDict, total=False):
     env: Mapping[str, object] | Sequence[str] | None
     env_file: AnyPath | Sequence[AnyPath] | None
     framework: str | None
+    image: str | None
+    mount: AnyPath | Sequence[AnyPath] | None
     python: AnyPath | None
     setup: str | None
     workdir: AnyPath | None

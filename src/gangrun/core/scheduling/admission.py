@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from msgspec.structs import replace
 
 from gangrun.core.cluster import Cluster
-from gangrun.core.scheduling import quotas
+from gangrun.core.scheduling import containers, quotas
 from gangrun.core.scheduling.asks import Shape
 from gangrun.model.errors import InvalidError
 from gangrun.model.policy import Policy, QueuePolicy
@@ -16,6 +16,7 @@ from gangrun.model.window import parse_window
 
 def check_policy(policy: Policy) -> None:
     for name, queue in policy.queues.items():
+        containers.check_policy(name, queue.containers)
         if queue.window is not None:
             parse_window(queue.window)
         if queue.max_time_s and queue.default_time_s and queue.default_time_s > queue.max_time_s:
@@ -33,6 +34,7 @@ def apply_policy(cluster: Cluster, spec: JobSpec, user: str) -> tuple[JobSpec, l
     queue = cluster.policy.queue(spec.queue)
     warnings: list[str] = []
     _check_shape(spec, warnings)
+    spec = containers.apply_policy(spec, queue.containers, warnings)
     if spec.window is not None:
         parse_window(spec.window)
     spec = replace(
