@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from gangrun.keeper import spool
 from gangrun.keeper.allowance import Allowance
+from gangrun.keeper.masking import Mask
 
 _LONGEST_LINE = 1 << 20
 _UNFINISHED_S = 3.0
@@ -37,6 +38,7 @@ class Spool:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self.backlog = bytearray()
         self._dropped = 0
+        self.mask = Mask()
         self._allowances: dict[int, Allowance] = {}
 
     def limit(self, ranks: range, bytes_per_s: float) -> None:
@@ -106,19 +108,21 @@ class Stream:
         if b"\r" in self._unfinished[1:-1]:
             self._unfinished = b"\r" + _visible(self._unfinished) + b"\r" * self._unfinished.endswith(b"\r")
         if len(self._unfinished) >= _LONGEST_LINE:
-            self.flush()
+            self.flush(ended=False)
         elif self._unfinished and self.due_at is None:
             self.due_at = time.monotonic() + _UNFINISHED_S
 
-    def flush(self) -> None:
+    def flush(self, *, ended: bool = True) -> None:
         """Gives up waiting for a newline."""
-        text, rest = _split_at_character(self._unfinished)
-        self._unfinished, self.due_at = rest, None
+        text, held = (self._unfinished, b"") if ended else self._sink.mask.split(self._unfinished)
+        text, rest = _split_at_character(text)
+        self._unfinished, self.due_at = rest + held, None
         if _visible(text):
             self._emit(text + b"\n")
             self._awaits_newline = True
 
     def _emit(self, lines: bytes) -> None:
+        lines = self._sink.mask.apply(lines)
         if b"\r" in lines:
             lines = b"\n".join(_visible(line) for line in lines.split(b"\n"))
         if self._awaits_newline:

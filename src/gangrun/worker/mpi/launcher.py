@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 from . import options
-from .meeting import HERE, START_FILE, Gang
+from .meeting import HERE, START_FILE, Gang, fingerprint
 
 # MPICH copies the first node's variables over the others', so those have a name of their own for the folder.
 _PROXY = ["/bin/sh", "-c", 'exec "${GANG_MPI_REMOTE_DIR:-$GANG_MPI_DIR}/tools/gang-proxy" "$@"', "gang-proxy"]
@@ -43,7 +43,7 @@ def launch(gang: Gang, name: str, arguments: list[str]) -> int:
 
 def _wishes(start: dict[str, Any], parts: list[options.Part], part: options.Part) -> dict[str, Any]:
     """What the user changed on the way to this program. In all else, it gets what its own node gives it."""
-    changed = {name for name, value in os.environ.items() if start["env"].get(name) != value}
+    changed = {name for name, value in os.environ.items() if start["env"].get(name) != fingerprint(value)}
     for other in parts:
         changed.update(text.partition("=")[0] for text in other.values({"x"}) if "=" in text)
         changed.update(text.partition("=")[0] for text in other.values({"env", "genv"}))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from dataclasses import dataclass
@@ -16,6 +17,11 @@ START_FILE = "start.json"
 """How rank 0's seat started the command."""
 
 HERE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+def fingerprint(value: str) -> str:
+    """Stands for a variable's value on disk, since that may be a secret."""
+    return hashlib.sha256(os.fsencode(value)).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from .meeting import HERE, OUTCOME_FILE, START_FILE, Gang
+from .meeting import HERE, OUTCOME_FILE, START_FILE, Gang, fingerprint
 from .proxy import same_user
 from .remote import run_beside
 
@@ -70,7 +70,8 @@ class Seat:
         if gang.scripted:
             env["PATH"] = os.pathsep.join([os.path.join(HERE, "bin"), *os.get_exec_path()])
         with open(os.path.join(HERE, START_FILE), "w", encoding="utf-8") as file:
-            json.dump({"env": env, "folder": os.getcwd(), "stdout": os.fstat(1).st_ino}, file)
+            prints = {name: fingerprint(value) for name, value in env.items()}
+            json.dump({"env": prints, "folder": os.getcwd(), "stdout": os.fstat(1).st_ino}, file)
         launcher = [] if gang.scripted else [os.path.join(HERE, "tools", "gang-mpirun")]
         command = _start([*launcher, *gang.command], env=env)
         self._command_code = command.wait() if command else _CANNOT_RUN
