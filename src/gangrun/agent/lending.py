@@ -9,7 +9,7 @@ from pathlib import Path
 import gangrun
 from gangrun.model.errors import GangError
 
-_INTEGRATIONS = ("__init__", "lightning", "saving")
+_INTEGRATIONS = ("__init__", "clearml", "lightning", "saving")
 
 
 def lend(data: Path) -> Path:

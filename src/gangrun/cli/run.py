@@ -48,6 +48,7 @@ _OPTIONS: list[tuple[str, str | None, str]] = [
     ("--checkpoint-store", "STORE", "server (the default), a shared folder, or s3://BUCKET/PREFIX."),
     ("--keep-checkpoints", "K", "How many checkpoints to keep. Default: 3."),
     ("--resume-from", "ID", "Start from that job's newest checkpoint."),
+    ("--clearml", "PROJECT", "Show the job in ClearML, as one task in this project. Default: the queue's."),
     ("-e --env", "NAME[=VALUE]", "Set a variable, or pass on your own. Repeatable."),
     ("--env-file", "FILE", "Set the variables in a file of NAME=VALUE lines. Repeatable."),
     ("--framework", "NAME", "How the ranks find each other, such as pytorch or jax. Default: detected."),

@@ -195,6 +195,7 @@ _SCALARS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "checkpoint-store": ("checkpoint_store", _store),
     "keep-checkpoints": ("keep_checkpoints", whole_number),
     "resume-from": ("resume_from", str),
+    "clearml": ("clearml", str.strip),
 }
 KEYS = (
     *_SCALARS,

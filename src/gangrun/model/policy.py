@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from gangrun.model.containers import ContainerPolicy
-from gangrun.model.spec import Name
+from gangrun.model.spec import ClearmlProject, Name
 
 Span = Annotated[float, Meta(gt=0, le=1e9)]
 _Pause = Annotated[float, Meta(ge=0, le=1e9)]
@@ -58,6 +58,8 @@ class QueuePolicy(Struct, frozen=True, kw_only=True):
     """Labels, narrowest first, that a gang is kept within where it can be."""
     quota: Quota | None = None
     containers: ContainerPolicy = field(default_factory=ContainerPolicy)
+    clearml: ClearmlProject | None = None
+    """Where its jobs are mirrored, unless they name a project of their own."""
     engine: EnginePolicy | None = None
 
 

@@ -14,6 +14,7 @@ _Count = Annotated[int, Meta(ge=1, le=100_000)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 _Span = Annotated[float, Meta(gt=0, le=1e9)]
 Priority = Annotated[int, Meta(ge=-(10**9), le=10**9)]
+ClearmlProject = Annotated[str, Meta(min_length=3, max_length=500)]
 
 SERVER_STORE = "server"
 StopSignal = Literal["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"]
@@ -76,6 +77,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     """`server`, an absolute path that all nodes share, or `s3://bucket/prefix`."""
     keep_checkpoints: Annotated[int, Meta(ge=1, le=1000)] = 3
     resume_from: str | None = None
+    clearml: ClearmlProject | None = None
+    """The job is mirrored as a task in this project."""
 
     @property
     def elastic(self) -> bool:

@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     checkpoint_store: AnyPath | None
     keep_checkpoints: int | None
     resume_from: str | None
+    clearml: str | None
     env: Mapping[str, object] | Sequence[str] | None
     env_file: AnyPath | Sequence[AnyPath] | None
     framework: str | None

@@ -48,14 +48,21 @@ class _Series:
             table = np.frombuffer(steps, STEPS)
             yield table[(table["step"] >= first) & (table["step"] <= self.last)]
 
-    def values(self, ranks: Sequence[int]) -> Iterator[Table]:
+    def values(self, ranks: Sequence[int] | None) -> Iterator[Table]:
         for first, (steps, stored_ranks, values) in self._blocks('steps, ranks, "values"', self.first):
             table, rank = np.frombuffer(steps, STEPS), np.frombuffer(stored_ranks, "<i4")
-            wanted = np.flatnonzero(rank == ranks[0] if len(ranks) == 1 else np.isin(rank, ranks))
+            if ranks is None:
+                wanted = np.arange(len(rank))
+            else:
+                wanted = np.flatnonzero(rank == ranks[0] if len(ranks) == 1 else np.isin(rank, ranks))
             part = np.empty(len(wanted), _VALUES)
             part["step"] = table["step"][np.searchsorted(np.cumsum(table["ranks"]), wanted, side="right")]
             part["value"], part["rank"] = np.frombuffer(values, "<f8")[wanted], rank[wanted]
             yield part[(part["step"] >= first) & (part["step"] <= self.last)]
+
+    def replays(self) -> dict[int, int]:
+        with self._file.transaction() as db:
+            return dict(db.execute("SELECT attempt, step FROM replays WHERE series = ?", (self._id,)))
 
     def gather(self, parts: Iterator[Table], lines: Sequence[str]) -> tuple[list[Any], int | None]:
         """Rows, and the step at which the next page starts."""
@@ -88,11 +95,23 @@ class Reader:
     def __init__(self, file: JobFile) -> None:
         self._file = file
 
-    def summaries(self) -> list[MetricSummary]:
+    def names(self) -> list[str]:
         with self._file.transaction() as db:
-            names = db.execute("SELECT name FROM series WHERE resource = 0 ORDER BY name").fetchall()
+            return [
+                name for (name,) in db.execute("SELECT name FROM series WHERE resource = 0 ORDER BY name")
+            ]
+
+    def values(self, name: str, start: int | None) -> Iterator[Table]:
+        """Every rank's, in order of step, as `step`, `value` and `rank`."""
+        return _Series(self._file, name, Span(start)).values(None)
+
+    def replays(self, name: str) -> dict[int, int]:
+        """By attempt, the step from which its values replace those of earlier attempts."""
+        return _Series(self._file, name, Span()).replays()
+
+    def summaries(self) -> list[MetricSummary]:
         found = []
-        for (name,) in names:
+        for name in self.names():
             series = _Series(self._file, name, Span())
             if last := [row for part in series.steps(series.last) for row in part.tolist()]:
                 found.append(

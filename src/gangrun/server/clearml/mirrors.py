@@ -1,0 +1,225 @@
+"""Keeps the jobs that ask for it mirrored, a round at a time. It costs nothing while there are none."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from copy import copy
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from gangrun.core import events
+from gangrun.engines.clearml import status
+from gangrun.engines.clearml.api import Api
+from gangrun.engines.interface import ThrottledError
+from gangrun.model.errors import DeniedError, GangError, NotFoundError, UnreachableError
+from gangrun.model.job import Job, JobState
+from gangrun.server.batch import Batch
+from gangrun.server.services import Services
+
+if TYPE_CHECKING:
+    from gangrun.server.clearml.mirror import Mirror, Moment
+
+T = TypeVar("T")
+
+_ROUND_S = 2.0
+_LONGEST_PAUSE_S = 30.0
+_QUIET_FAILURES = 2
+_MOST_REFUSALS = 5
+_WAITING_JOBS_A_ROUND = 50
+_TASKS_A_CALL = 500
+_NO_SDK = "The server lacks ClearML's SDK: install gangrun[clearml] there, and restart it."
+_log = logging.getLogger(__name__)
+
+
+class _Entry:
+    def __init__(self) -> None:
+        self.mirror: Mirror | None = None
+        self.problem: str | None = None
+        """The last one that its log was told of."""
+        self.refusals = 0
+        self.abandoned = False
+
+
+class Mirrors:
+    def __init__(self, services: Services) -> None:
+        self.borrowed: str | None = None
+        """Under `gang launch` on a ClearML worker: the task that it runs, which only lacks the scalars."""
+        self._services, self._api = services, Api()
+        self._folder = services.settings.data / "clearml"
+        self._entries = {path.stem: _Entry() for path in self._folder.glob("*.json")}
+        self._checked_at = -_ROUND_S
+        self._worker: asyncio.Task[None] | None = None
+        self.hear(services.writer.core.cluster.jobs.values())
+
+    def hear(self, changed: Iterable[Job]) -> None:
+        """Of jobs whose changes were just committed."""
+        for job in changed:
+            if job.spec.clearml is None:
+                continue
+            if not job.state.final:
+                self._entries.setdefault(job.id, _Entry())
+            elif job.id in self._entries:
+                with suppress(OSError):  # A restarted server finds only the other jobs by itself.
+                    self._path(job.id).touch()
+        if self._entries and (self._worker is None or self._worker.done()):
+            self._worker = asyncio.create_task(self._work())
+
+    async def finished(self) -> None:
+        """Returns once every job has ended, and ClearML has all of it."""
+        if self._worker:
+            await asyncio.shield(self._worker)
+
+    def stop(self) -> None:
+        if self._worker:
+            self._worker.cancel()
+
+    def _path(self, job: str) -> Path:
+        return self._folder / f"{job}.json"
+
+    async def _work(self) -> None:
+        with suppress(OSError):
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+        failures = 0
+        while self._entries:
+            try:
+                pause_s, failures = 0.0 if await self._round() else _ROUND_S, 0
+            except Exception as error:
+                failures += 1
+                pause_s = min(_ROUND_S * 1.5 ** min(failures - 1, 20), _LONGEST_PAUSE_S)
+                if isinstance(error, ThrottledError):
+                    pause_s = max(pause_s, error.retry_after_s)
+                if failures > _QUIET_FAILURES or not isinstance(error, UnreachableError):
+                    self._tell_everyone(error)
+            if self._entries:
+                await asyncio.sleep(pause_s)
+
+    async def _round(self) -> bool:
+        """Returns whether there is more to send at once."""
+        if time.monotonic() > self._checked_at + _ROUND_S and not self.borrowed:
+            await self._check_statuses()
+            self._checked_at = time.monotonic()
+        live = self._services.writer.core.cluster.jobs
+        running = [job for job in self._entries if job in live and live[job].active]
+        others = (job for job in list(self._entries) if not (job in live and live[job].active))
+        more = False
+        for job in [*running, *islice(others, _WAITING_JOBS_A_ROUND)]:
+            entry = self._entries[job] = self._entries.pop(job)  # To the back, so that each has its turn.
+            try:
+                more |= await self._advance(job, entry)
+                entry.refusals = 0
+            except (UnreachableError, DeniedError):
+                raise
+            except GangError as error:
+                entry.refusals += 1
+                if entry.refusals >= _MOST_REFUSALS:
+                    self._abandon(job, entry, str(error))
+        return more
+
+    async def _check_statuses(self) -> None:
+        live = self._services.writer.core.cluster.jobs
+        watched = [
+            (job, entry, entry.mirror)
+            for job, entry in self._entries.items()
+            if job in live and entry.mirror and entry.mirror.task and not entry.abandoned
+        ]
+        for first in range(0, len(watched), _TASKS_A_CALL):
+            some = watched[first : first + _TASKS_A_CALL]
+            asking = self._api.tasks(status.FIELDS, id=[mirror.task for *_, mirror in some])
+            tasks = {task["id"]: task for task in await _aside(partial(list, asking))}
+            for job, entry, mirror in some:
+                if (task := tasks.get(mirror.task)) is None or task["status"] == "published":
+                    self._abandon(job, entry, f"Its task has been {'published' if task else 'deleted'}.")
+                    continue
+                if status.aborted(task):
+                    await self._services.writer.run(partial(self._cancel, job))
+                if task["status"] != "in_progress":
+                    await _aside(partial(mirror.keep_running, task))
+
+    def _cancel(self, job_id: str, batch: Batch) -> None:
+        if (job := batch.core.cluster.jobs.get(job_id)) and job.outcome is None:
+            batch.apply(events.Cancel(job_id))
+            self._note(job, "Its task was aborted in ClearML, so the job is cancelled.")
+
+    async def _advance(self, job_id: str, entry: _Entry) -> bool:
+        if entry.mirror is None:
+            entry.mirror = await _aside(partial(self._new_mirror, job_id))
+        mirror = entry.mirror
+        try:
+            moment = self._moment(job_id)
+        except NotFoundError:
+            await _aside(partial(mirror.close, JobState.CANCELLED, "its job was removed"))
+            self._drop(job_id)
+            return False
+        job, more = moment.job, False
+        if not entry.abandoned and mirror.has_news(moment):
+            if mirror.task is None:
+                page = await _aside(partial(mirror.open, job))
+                self._note(job, f"ClearML task: {page}")
+                self._checked_at = -_ROUND_S
+                return True
+            more = await _aside(partial(mirror.advance, moment))
+            entry.problem = None
+            if job.state.final and not more:
+                await _aside(partial(mirror.close, job.state, job.reason or ""))
+        if job.state.final and not more and job_id not in self._services.writer.core.cluster.jobs:
+            self._drop(job_id)
+        return more
+
+    def _new_mirror(self, job: str) -> "Mirror":
+        from gangrun.server.clearml.mirror import Mirror  # NumPy
+
+        return Mirror(self._api, self._services.metrics, self._path(job), self.borrowed)
+
+    def _moment(self, job_id: str) -> "Moment":
+        from gangrun.server.clearml.mirror import Moment
+
+        job = self._services.job(job_id)
+        log = self._services.logs.of(job.id, job.uid)
+        return Moment(copy(job), log.path, log.size)
+
+    def _drop(self, job: str) -> None:
+        del self._entries[job]
+        with suppress(OSError):
+            self._path(job).unlink()
+
+    def _abandon(self, job_id: str, entry: _Entry, why: str) -> None:
+        entry.abandoned = True
+        for job in self._services.find(job_id):
+            self._note(job, f"{why} So nothing more is copied to ClearML; the job carries on.")
+
+    def _tell_everyone(self, error: Exception) -> None:
+        problem = _NO_SDK if isinstance(error, ImportError) else str(error)
+        untold = [job for job, entry in self._entries.items() if entry.problem != problem]
+        if untold:
+            expected = isinstance(error, GangError | ImportError)
+            _log.warning(
+                "Jobs are not being copied to ClearML: %s", problem, exc_info=None if expected else error
+            )
+        for job_id in untold:
+            self._entries[job_id].problem = problem
+            if job := self._services.writer.core.cluster.jobs.get(job_id):
+                self._note(job, f"{problem} The job carries on, and ClearML will catch up.")
+
+    def _note(self, job: Job, text: str) -> None:
+        self._services.logs.note(job.id, job.uid, len(job.attempts), text)
+
+
+async def _aside(work: Callable[[], T]) -> T:
+    """In a thread of its own, so that a silent ClearML neither fills a pool nor delays the server's exit."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+
+    threading.Thread(target=run, name="gang-clearml", daemon=True).start()
+    return await asyncio.wrap_future(result)
