@@ -180,7 +180,9 @@ class Run:
             workplace = Workplace(self._site, order.spec, self.job, self.folder, self._keeper, self._narrate)
             layout = await self._readiness.reach(workplace)
             board = Board.create(str(self.folder), order.first_rank, order.grant.procs)
-            self._keeper.send("launch", plans=workplace.plans(order, layout))
+            self._keeper.send(
+                "launch", log_bytes_per_s=order.log_bytes_per_s, plans=workplace.plans(order, layout)
+            )
             self._watch_ranks(board)
             self._signal_if_due()
         except (GangError, OSError) as error:

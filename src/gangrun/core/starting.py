@@ -24,6 +24,7 @@ def order_prepare(cluster: Cluster, gang: Gang, names: list[str]) -> None:
             grant=gang.attempt.grants[node_rank],
             store_prefix=job.store_prefix,
             submitter=cluster.submitter(job),
+            log_bytes_per_s=cluster.policy.limits.log_rate * 2**20,
             array_index=job.array.index if job.array else None,
             resume=resume,
             used_ports=used_ports,

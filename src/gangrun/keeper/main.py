@@ -164,6 +164,9 @@ class Keeper:
                 self._spawn(command["plan"])
             case "launch" if self._kill_at is None and not self._launched:
                 self._launched = True
+                if rate := command.get("log_bytes_per_s"):
+                    for plan in command["plans"]:
+                        self._spool.limit(range(plan["rank"], plan["rank"] + plan["ranks"]), rate)
                 self._guests.open(command["plans"])
                 for plan in command["plans"]:
                     self._spawn(plan)

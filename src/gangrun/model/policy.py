@@ -67,6 +67,8 @@ class UserPolicy(Struct, frozen=True, kw_only=True):
     share: Annotated[float, Meta(gt=0, le=1e6)] = 1
     quota: Quota | None = None
     """Over all queues. None: the policy's `user_quota`."""
+    account: Annotated[str, Meta(max_length=256)] | None = None
+    """The Unix account that root agents run their jobs as. None: the one of the same name."""
 
 
 class FairShare(Struct, frozen=True, kw_only=True):
@@ -81,6 +83,13 @@ class Timeouts(Struct, frozen=True, kw_only=True):
     gang_lost_s: Span = 600
     """A gang whose nodes are all silent may well be training, and must not get a second writer soon."""
     prepare_s: Span = 1800
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    jobs_per_user: Annotated[int, Meta(ge=1, le=10**9)] = 100_000
+    """That have not ended."""
+    log_rate: Annotated[float, Meta(ge=0.001, le=1e6)] = 1
+    """MiB a second, for each rank."""
 
 
 class Webhook(Struct, frozen=True, kw_only=True):
@@ -100,6 +109,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     """For each user who has none of their own."""
     fair_share: FairShare = field(default_factory=FairShare)
     timeouts: Timeouts = field(default_factory=Timeouts)
+    limits: Limits = field(default_factory=Limits)
     webhook: Webhook = field(default_factory=Webhook)
 
     def queue(self, name: str) -> QueuePolicy:
