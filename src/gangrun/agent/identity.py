@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,13 @@ def occupy(data: Path) -> Iterator[Identity]:
         yield _next_identity(data / "identity.json")
     finally:
         os.close(lock)
+
+
+def assume(data: Path, agent_id: str) -> None:
+    """Makes the agent that next uses this new folder the successor of any earlier one with that id."""
+    with disk_errors(f"use {data} as the agent's data folder"):
+        data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_file(data / "identity.json", msgspec.json.encode(Identity(_FORMAT, agent_id, int(time.time()))))
 
 
 def _next_identity(path: Path) -> Identity:

@@ -55,14 +55,13 @@ class MainNode:
             connection = Connection(self._server.url, self._launch.credentials.admin_token)
             client = Client(lambda: connection)
             try:
-                await in_thread(_clear_earlier_launch, client)
-                self._roll.open.set()
+                for job in list(self._server.core.cluster.jobs):  # An earlier main node was killed.
+                    await in_thread(partial(client.cancel, job, now=True))
                 self._member.start_agent(self._server.url)
                 outcome = await self._gather() or await self._run_job(client)
             except GangError as error:
                 outcome = Outcome(1, str(error))
             self._roll.outcome.set_result(outcome)
-            self._roll.open.set()
             await self._member.stop_agent()
             await self._see_the_others_off()
             connection.close()
@@ -222,14 +221,6 @@ def _claim(data: Path) -> None:
     if not mark.exists() and any((data / name).exists() for name in ("ca.key", "admin.token")):
         raise ConflictError(f"{data} is a server's data folder: give --data one of the launch's own.")
     mark.touch()
-
-
-def _clear_earlier_launch(client: Client) -> None:
-    """Its nodes had the same names, and if its main node was killed, its job never ended."""
-    for job in client.jobs(states=[JobState.QUEUED, JobState.RUNNING]):
-        client.cancel(job.id, now=True)
-    for node in client.nodes():
-        client.remove_node(node.name)
 
 
 def _job_to_resume(client: Client) -> str | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from gangrun.agent import identity
 from gangrun.agent.agent import serve
 from gangrun.agent.settings import AgentSettings
 from gangrun.launch.allocation import Allocation, node_name
@@ -96,6 +97,7 @@ class Member:
             tethered=True,
         )
         try:
+            identity.assume(settings.data, f"launch-{index}")
             await serve(settings, self._leave)
         except GangError as error:
             self.problem = str(error)

@@ -28,8 +28,6 @@ class Roll:
         self.left_at: dict[int, float] = {}
         self.stop: tuple[int, StopRequest] | None = None
         """The node that was told to stop, and how."""
-        self.open = asyncio.Event()
-        """Set once agents may join."""
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     @property
@@ -85,11 +83,10 @@ class Roll:
         self.hear(index, arrival)
         telling = None
         try:
-            await self.open.wait()
             if not self.outcome.done():
                 await say(Admitted())
             telling = asyncio.create_task(pass_on_outcome())
-            while message := await listen():
+            while (message := await listen()) and self._sockets.get(index) is receive:
                 self.hear(index, message)
         finally:
             await cancel(telling)
