@@ -100,6 +100,20 @@ class Webhook(Struct, frozen=True, kw_only=True):
     on_failure: bool = True
 
 
+class Retention(Struct, frozen=True, kw_only=True):
+    """How long after a job's end each is kept. None: for ever."""
+
+    logs_s: Span | None = None
+    metrics_s: Span | None = None
+    checkpoints_s: Span | None = None
+    snapshots_s: Span | None = None
+    results_s: Span | None = None
+    jobs_s: Span | None = None
+    """The job itself, with all of the above."""
+    node_caches_s: Span = 30 * 86400
+    """Counted from when a node last used the code or environment."""
+
+
 class Policy(Struct, frozen=True, kw_only=True):
     scheduling: Discipline = "default"
     """Other than the default, a textbook discipline, with no loans, preemption or fair share."""
@@ -111,6 +125,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     timeouts: Timeouts = field(default_factory=Timeouts)
     limits: Limits = field(default_factory=Limits)
     webhook: Webhook = field(default_factory=Webhook)
+    retention: Retention = field(default_factory=Retention)
 
     def queue(self, name: str) -> QueuePolicy:
         return self.queues.get(name, _PLAIN_QUEUE)
