@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import Coroutine
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -29,6 +30,9 @@ _ALONE_AFTER_S = 3.0
 """When told to leave while the server is away: how long to wait for it before signalling the ranks itself."""
 _FIRST_CHECK_S = 3.0
 """How long adopted jobs wait for a slow health check. The server soon gives up a node that stays away."""
+_DISMISSAL_S = 30.0
+"""An engine's agent waits to be sent away, since an engine may end a whole gang with one of its agents."""
+_LAST_WORK_S = 8.0
 
 
 async def serve(
@@ -62,6 +66,12 @@ class Agent:
         self._spawned: set[asyncio.Task[None]] = set()
         self._runs = Runs(self._site, self._shipper, self._spawn, self._run_changed)
         self._news = asyncio.Event()
+        self._pruning = 0
+        self.dismissed = asyncio.Event()
+
+    @property
+    def online(self) -> bool:
+        return self._site.online.is_set()
 
     async def run(self, leave: asyncio.Event) -> None:
         try:
@@ -74,6 +84,8 @@ class Agent:
                     self._spawn(work)
                 await leave.wait()
                 await self._leave()
+                if self._settings.one_job and self.online:
+                    await wait_for_event(self.dismissed, _DISMISSAL_S)
                 for task in self._spawned:
                     task.cancel()
         except* GangError as group:
@@ -88,6 +100,19 @@ class Agent:
         if new_facts != self.facts:
             self.facts = new_facts
             self._tell_state()
+
+    def note_time_limit(self) -> None:
+        """That is why it is about to leave."""
+        self._health = replace(self._health, expiring=True)
+
+    async def end_runs(self) -> None:
+        """Before an exit after which no agent will adopt them."""
+        for run in self._runs.alive:
+            run.obey(wire.Kill(run.order.run))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WORK_S):
+                while self._runs.alive or self._pruning:
+                    await wait_for_event(self._news, 0.1)
 
     def hello(self) -> wire.Hello:
         return wire.Hello(
@@ -111,7 +136,10 @@ class Agent:
             case wire.DropFolder():
                 self._runs.drop_folder(order.run)
             case wire.PruneStore():
+                self._pruning += 1
                 self._spawn(self._prune(order))
+            case wire.Dismiss():
+                self.dismissed.set()
             case wire.Prefetch():
                 self._spawn(self._runs.build_ahead(order))
             case wire.Exec():
@@ -179,6 +207,8 @@ class Agent:
                 )
         except GangError as error:
             log.warning("Could not delete old checkpoints; the next one tries again. %s", error)
+        finally:
+            self._pruning -= 1
 
     async def _leave(self) -> None:
         """The server stops each gang together. If it is away, the ranks here at least get their signal."""
@@ -186,7 +216,7 @@ class Agent:
         self._tell_state()
         loop = asyncio.get_running_loop()
         asked_at = online_at = loop.time()
-        if self._runs.alive:
+        if self._runs.alive and not self._settings.one_job:
             log.info("Stopping its jobs first. A second signal exits now, and leaves them running.")
         while self._runs.by_id:
             if self._site.online.is_set():

@@ -65,7 +65,8 @@ class Control:
                 raise
             except LINK_ERRORS as error:
                 # A wrong token at the start is a typing mistake. Later, jobs are worth waiting for a mend.
-                if isinstance(error, DeniedError) and not (self._ever_joined or self._speaker.has_work()):
+                patient = not self._site.settings.one_job and (self._ever_joined or self._speaker.has_work())
+                if isinstance(error, DeniedError) and not patient:
                     raise
                 text = str(error) if isinstance(error, GangError) else "Lost the connection to the server."
                 if self._site.online.is_set():

@@ -25,6 +25,8 @@ class AgentSettings:
     """A Unix account for all jobs, or `submitter`. None: the agent's own."""
     health_check: str | None = None
     health_interval_s: float = 10.0
+    one_job: bool = False
+    """An engine started it, and the server dismisses it."""
     own_fields: dict[str, Any] = field(default_factory=dict)
     """Fields of a job's spec that this node decides for itself, whatever the server says."""
     tethered: bool = False

@@ -54,6 +54,9 @@ if TYPE_CHECKING:
     show_default=True,
     help="Between health checks.",
 )
+@click.option("--request", hidden=True, help="The key of the request for which an engine starts it.")
+@click.option("--index-from", hidden=True, default="", help="The variable that holds its index there.")
+@click.option("--alone", hidden=True, type=duration, default="15m", help="How long it outlives the server.")
 @server_options
 def agent(
     data: Path | None,
@@ -68,6 +71,9 @@ def agent(
     run_as: str | None,
     health_check: str | None,
     health_interval: float,
+    request: str | None,
+    index_from: str,
+    alone: float,
 ) -> None:
     """Offer this machine to a cluster as a node.
 
@@ -80,6 +86,8 @@ def agent(
       gang agent --queue gpu --label rack=a --gpus 0,1
       gang agent --interface ib0 --ports 29400-29599
     """
+    import logging
+
     from gangrun.agent.accounts import SUBMITTER
     from gangrun.agent.settings import AgentSettings
     from gangrun.client.settings import gang_home
@@ -90,6 +98,9 @@ def agent(
         raise InvalidError(
             "An agent needs a server: use the line that `gang server` printed, with its token."
         )
+    if request is not None:
+        name = f"{request}-{_index(index_from)}"
+        gpus = _granted_gpus() if gpus is None else gpus
     name = _checked_name(socket.gethostname() if name is None else name, "--name")
     settings = AgentSettings(
         data=(data or gang_home(os.environ) / "agents" / name).expanduser().resolve(),
@@ -103,23 +114,51 @@ def agent(
         gpus=None if gpus is None else _items([] if gpus.strip().lower() == "none" else [gpus]),
         interfaces=_items(interfaces),
         ports=None if ports is None else _port_range(ports),
-        run_as=run_as or (SUBMITTER if os.geteuid() == 0 else None),
+        run_as=run_as or (SUBMITTER if os.geteuid() == 0 and request is None else None),
         health_check=health_check,
         health_interval_s=max(0.1, health_interval),
     )
-    _serve(settings)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("gangrun").setLevel(logging.INFO)
+    if request is None:
+        _serve(settings)
+    else:
+        _serve_one_job(settings, data, alone)
+
+
+def _index(variable: str) -> int:
+    text = os.environ.get(variable, "").strip()
+    if not (text.isascii() and text.isdecimal()):
+        raise InvalidError(f"{variable} is {text!r}: the engine must set it to this node's index, from 0.")
+    return int(text)
+
+
+def _granted_gpus() -> str | None:
+    """Those that an engine names are taken on trust where there is no driver to ask."""
+    named = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    return named if re.fullmatch(r"((\d+|(GPU|MIG)-[\w/-]+),?)+", named) else None
+
+
+def _serve_one_job(settings: "AgentSettings", parent: Path | None, alone_s: float) -> None:
+    from dataclasses import replace
+
+    from gangrun.agent import warden
+
+    settings = replace(settings, data=warden.guard(settings.name, parent), one_job=True, tethered=True)
+
+    import asyncio
+
+    from gangrun.agent.short_lived import serve_one_job
+
+    asyncio.run(serve_one_job(settings, alone_s))
 
 
 def _serve(settings: "AgentSettings") -> None:
     import asyncio
-    import logging
     import signal
     from contextlib import suppress
 
     from gangrun.agent.agent import serve
-
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("gangrun").setLevel(logging.INFO)
 
     async def main() -> None:
         leave = asyncio.Event()

@@ -24,13 +24,17 @@ def end_attempt(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
 
     stop = attempt.stop
     finished = sum(exited.exit.kind is ExitKind.OK for exited in gang.exits.values()) == gang.world_size
+    # An engine may signal the ranks themselves, so how they ended says nothing.
+    evicted = (
+        getattr(attempt, "engine", None) is not None and stop is not None and stop.kind is StopKind.PREEMPTED
+    )
     if job.outcome is JobState.CANCELLED:
         attempt.reason = job.reason = "cancelled"
         attempt.cause = verdict.judge(gang) if attempt.broke else None
-    elif finished and not (gang.stop_received or attempt.broke):
+    elif finished and not (gang.stop_received or attempt.broke or evicted):
         attempt.reason, job.outcome, job.reason = "succeeded", JobState.SUCCEEDED, None
         retries.succeeded(cluster, job, attempt)
-    elif stop is None or attempt.broke:
+    elif stop is None or (attempt.broke and not evicted):
         _after_failure(cluster, scheduler, gang)
     else:
         _after_stop(cluster, gang, stop)

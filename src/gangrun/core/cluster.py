@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from gangrun.core.allocation import LiveAllocation
 from gangrun.core.effects import Effects, Note, Send, Stored
 from gangrun.core.gang import Gang
-from gangrun.core.timers import Timers
+from gangrun.core.timers import Timer, Timers
 from gangrun.model.errors import NotFoundError
 from gangrun.model.job import Job
 from gangrun.model.node import Grant, Health, Node, NodeStatus
@@ -83,6 +84,10 @@ class Cluster:
         """By job: the jobs that wait for it."""
         self.borrowers: dict[str, dict[str, Job]] = {}
         """By store prefix: the jobs that have yet to move on from a checkpoint there."""
+        self.allocations = {record.key: LiveAllocation(record, now) for record in stored.allocations}
+        """Requests to engines, until the engine has them back."""
+        self.stirrings = 0
+        """Rises whenever there may be something new to tell an engine, or to ask it."""
         self.timers = Timers()
         self.effects = Effects()
         # What the scheduler has yet to hear of. Dicts, because their order is repeatable.
@@ -105,6 +110,25 @@ class Cluster:
     def save_node(self, node: LiveNode) -> None:
         self.effects.nodes[node.name] = node.record
         self.touch(node)
+
+    def remove_node(self, node: LiveNode) -> None:
+        self.timers.set(Timer.NODE_SILENCE, node.name, None)
+        self.touch(node)
+        self.effects.nodes[node.name] = None
+        del self.nodes[node.name]
+
+    def save_allocation(self, live: LiveAllocation) -> None:
+        self.effects.allocations[live.record.key] = live.record
+        self.stir(live)
+
+    def stir(self, live: LiveAllocation) -> None:
+        live.stirred_at = self.now
+        self.stirrings += 1
+
+    def on_engine(self, job: Job) -> bool:
+        """A queue can gain or lose its engine while a job runs."""
+        attempt = job.active
+        return getattr(attempt or self.policy.queue(job.spec.queue), "engine", None) is not None
 
     def touch(self, node: LiveNode) -> None:
         """The node changed in a way that is not stored."""

@@ -1,23 +1,29 @@
 """The one way in."""
 
-from typing import assert_never
+from collections.abc import Callable
 
 from gangrun.core import attempts, events, jobs, leases, nodes
+from gangrun.core.allocating import explanations
+from gangrun.core.allocating.dispatcher import Dispatcher
 from gangrun.core.cluster import Cluster
 from gangrun.core.effects import Effects, Stored
 from gangrun.core.scheduling.decisions import BuildAhead, Decision, Launch, StopJob
 from gangrun.core.scheduling.scheduler import Scheduler
 from gangrun.core.timers import Timer
+from gangrun.model.allocation import Traits
 from gangrun.model.api import Explanation
 from gangrun.model.job import Job
 from gangrun.model.wire import Prefetch, Report, RunId
 
 
 class Core:
-    def __init__(self, stored: Stored, now: float) -> None:
-        """Send a `Tick` next, to learn when to wake it."""
+    def __init__(
+        self, stored: Stored, now: float, traits: Callable[[str], Traits] = lambda _: Traits()
+    ) -> None:
+        """Send a `Tick` next, to learn when to wake it. `traits` gives those of a kind of engine."""
         self.cluster = Cluster(stored, now)
         self.scheduler = Scheduler(self.cluster, stored.usage)
+        self.dispatcher = Dispatcher(self.cluster, self.scheduler, traits)
         for node in self.cluster.nodes.values():
             nodes.watch_silence(self.cluster, node)
         for job in stored.jobs:
@@ -33,6 +39,8 @@ class Core:
         while due := cluster.timers.pop_due(cluster.now):
             self._expire(*due)
         self._tell_scheduler()
+        while self.dispatcher.step():
+            self._tell_scheduler()
         for decision in self.scheduler.decide():
             self._carry_out(decision)
             self._tell_scheduler()
@@ -44,6 +52,8 @@ class Core:
     def explain(self, job: Job, now: float, *, brief: bool = False) -> Explanation:
         """Why the job is where it is. With `brief`, only the reason, cheaply enough for a long listing."""
         self.cluster.now = max(self.cluster.now, now)
+        if job.schedulable and (engine := self.cluster.policy.queue(job.spec.queue).engine):
+            return explanations.explain(self.dispatcher, job, engine)
         if job.schedulable:
             return self.scheduler.explain(job, brief=brief)
         return Explanation(reason=jobs.describe(job))
@@ -78,9 +88,10 @@ class Core:
                 self.scheduler.check_policy(policy)
                 cluster.policy = cluster.effects.policy = policy
                 self.scheduler.policy_changed()
+                self.dispatcher.policy_changed()
                 nodes.timeouts_changed(cluster)
-            case events.Connected(hello):
-                nodes.connected(cluster, self.scheduler, hello)
+            case events.Connected(hello, only_for):
+                nodes.connected(cluster, self.scheduler, hello, only_for)
             case events.Disconnected(node):
                 nodes.disconnected(cluster, self.scheduler, node)
             case events.DrainNode(node, reason, now):
@@ -90,7 +101,7 @@ class Core:
             case events.RemoveNode(node):
                 nodes.remove(cluster, self.scheduler, cluster.node(node))
             case _:
-                assert_never(event)
+                self.dispatcher.hear(event)
 
     def _expire(self, timer: Timer, subject: str) -> None:
         cluster = self.cluster
@@ -101,6 +112,8 @@ class Core:
                 attempts.advance(cluster, self.scheduler, cluster.gangs[subject])
             case Timer.BACKOFF:
                 jobs.end_backoff(cluster, cluster.jobs[subject])
+            case Timer.HOLDING | Timer.WINDOW:
+                self.dispatcher.wake(timer, subject)
             case Timer.LEASE:
                 if job := leases.lapse(cluster, subject):
                     jobs.cancel(cluster, self.scheduler, job, now=False)
@@ -120,7 +133,9 @@ class Core:
         cluster = self.cluster
         for name in cluster.changed_nodes:
             self.scheduler.node_changed(name)
+            self.dispatcher.node_changed(name)
         for job in cluster.changed_jobs.values():
             self.scheduler.job_changed(job)
+            self.dispatcher.job_changed(job)
         cluster.changed_nodes.clear()
         cluster.changed_jobs.clear()

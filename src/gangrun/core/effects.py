@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from gangrun.model.allocation import Allocation
 from gangrun.model.api import Submitted
 from gangrun.model.files import Prune
 from gangrun.model.job import Job, Usage
@@ -30,6 +31,7 @@ class Effects(Struct, kw_only=True):
     """Records to write. They are the live objects: encode them when committing."""
     nodes: dict[str, Node | None] = {}
     """Records to write, or None to delete."""
+    allocations: dict[str, Allocation | None] = {}
     policy: Policy | None = None
     usage: list[Usage] = []
 
@@ -48,6 +50,7 @@ class Stored(Struct, kw_only=True):
     jobs: list[Job] = []
     """Those that have not ended."""
     nodes: list[Node] = []
+    allocations: list[Allocation] = []
     policy: Policy | None = None
     usage: list[Usage] = []
     """Recent enough to matter for fair share."""

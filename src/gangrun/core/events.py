@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from gangrun.model.allocation import NodeReport
 from gangrun.model.api import Submission
 from gangrun.model.job import Job
 from gangrun.model.policy import Policy
@@ -81,6 +82,8 @@ class RemoveNode(Struct, frozen=True):
 
 class Connected(Struct, frozen=True):
     hello: Hello
+    only_for: str | None = None
+    """The one job that its token serves."""
 
 
 class Disconnected(Struct, frozen=True):
@@ -92,6 +95,35 @@ class Heard(Struct, frozen=True):
     message: Report | Changed
 
 
+class Asked(Struct, frozen=True):
+    """An engine has taken the request with this key."""
+
+    key: str
+    handle: str
+
+
+class AskRefused(Struct, frozen=True):
+    key: str
+    message: str
+
+
+class Polled(Struct, frozen=True):
+    key: str
+    reports: list[NodeReport]
+
+
+class GivenBack(Struct, frozen=True):
+    key: str
+
+
+class EngineProblem(Struct, frozen=True):
+    queue: str
+    message: str | None
+    """None once it works again."""
+
+
+RequestNews = Asked | AskRefused | Polled | GivenBack
+EngineNews = RequestNews | EngineProblem
 Event = (
     Tick
     | Submit
@@ -109,4 +141,5 @@ Event = (
     | Connected
     | Disconnected
     | Heard
+    | EngineNews
 )

@@ -1,6 +1,7 @@
 """Nodes joining, reporting, falling silent, and being taken out of service."""
 
 from gangrun.core import attempts, silence
+from gangrun.core.allocating import joining
 from gangrun.core.cluster import Cluster, LiveNode
 from gangrun.core.scheduling.scheduler import Scheduler
 from gangrun.core.timers import Timer
@@ -10,10 +11,11 @@ from gangrun.model.node import Health, Node, NodeFacts
 from gangrun.model.wire import Changed, DropFolder, Forget, Hello, Kill, Report, RunPhase
 
 
-def connected(cluster: Cluster, scheduler: Scheduler, hello: Hello) -> None:
+def connected(cluster: Cluster, scheduler: Scheduler, hello: Hello, only_for: str | None) -> None:
+    allocation = joining.let_in(cluster, hello, only_for)
     node = cluster.nodes.get(hello.name)
     if node is None:
-        record = Node(name=hello.name, agent_id=hello.agent_id, facts=hello.facts)
+        record = Node(name=hello.name, agent_id=hello.agent_id, facts=hello.facts, allocation=allocation)
         node = cluster.nodes[hello.name] = LiveNode(record)
         cluster.save_node(node)
         for gang in cluster.gangs.values():  # It may have been removed from under them.
@@ -127,10 +129,7 @@ def remove(cluster: Cluster, scheduler: Scheduler, node: LiveNode) -> None:
     for gang in list(node.gangs.values()):
         attempts.lose(cluster, gang, node.name, "an administrator removed it")
         attempts.advance(cluster, scheduler, gang)
-    cluster.timers.set(Timer.NODE_SILENCE, node.name, None)
-    cluster.touch(node)
-    cluster.effects.nodes[node.name] = None
-    del cluster.nodes[node.name]
+    cluster.remove_node(node)
 
 
 def _update(cluster: Cluster, node: LiveNode, facts: NodeFacts, health: Health) -> None:
@@ -162,11 +161,25 @@ def _take_report(cluster: Cluster, node: LiveNode, report: Report) -> bool:
 
 
 def _evacuate_if_leaving(cluster: Cluster, scheduler: Scheduler, node: LiveNode) -> None:
-    if node.health.leaving:
+    if not node.health.leaving:
+        return
+    live = cluster.allocations.get(node.record.allocation or "")
+    if live is None:
         _evacuate(cluster, scheduler, node, f"node {node.name} is shutting down")
+    elif node.health.expiring:
+        _evacuate(cluster, scheduler, node, f"its time in {live.record.engine.kind} is nearly up")
+    else:
+        message = f"preempted by {live.record.engine.kind}, which took back node {node.name}"
+        _evacuate(cluster, scheduler, node, message, StopKind.PREEMPTED)
 
 
-def _evacuate(cluster: Cluster, scheduler: Scheduler, node: LiveNode, message: str) -> None:
+def _evacuate(
+    cluster: Cluster,
+    scheduler: Scheduler,
+    node: LiveNode,
+    message: str,
+    kind: StopKind = StopKind.NODE_LEAVING,
+) -> None:
     for gang in list(node.gangs.values()):
         if gang.job.active and node.name not in gang.exited and node.name not in gang.attempt.lost:
-            attempts.request_stop(cluster, scheduler, gang.job, StopKind.NODE_LEAVING, message)
+            attempts.request_stop(cluster, scheduler, gang.job, kind, message)

@@ -9,6 +9,8 @@ class Timer(IntEnum):
     GANG = auto()
     BACKOFF = auto()
     LEASE = auto()
+    HOLDING = auto()
+    WINDOW = auto()
 
 
 class Timers:

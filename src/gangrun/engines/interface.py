@@ -11,7 +11,7 @@ from gangrun.model.errors import UnreachableError
 from gangrun.model.spec import JobSpec
 
 INDEX_VARIABLE = "GANG_NODE_INDEX"
-Settings = TypeVar("Settings", bound=Struct)
+S = TypeVar("S", bound=Struct)
 
 
 class ThrottledError(UnreachableError):
@@ -64,7 +64,7 @@ class Ticket(Struct, frozen=True, kw_only=True):
     """What `ask` returned. None only in `give_back`, if it never did: look for the key."""
 
 
-class Engine(ABC, Generic[Settings]):
+class Engine(ABC, Generic[S]):
     """One for each queue, made again when the queue's settings change.
 
     Its methods block. They run in a thread of the server, one at a time (but see `describe`), and each
@@ -101,7 +101,7 @@ class Engine(ABC, Generic[Settings]):
     poll_size: ClassVar[int] = 100
     """The most tickets in one call of `poll`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: S) -> None:
         """Does no I/O."""
         self.settings = settings
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from gangrun.engines.interface import Engine
 from gangrun.engines.settings import read_settings
+from gangrun.model.allocation import Traits
 from gangrun.model.errors import InvalidError
 from gangrun.model.policy import EnginePolicy, Policy
 
@@ -52,3 +53,10 @@ def check_engines(policy: Policy) -> None:
     for name, queue in policy.queues.items():
         if queue.engine:
             make_engine(name, queue.engine)
+
+
+def traits_of(kind: str) -> Traits:
+    try:
+        return engine_type(kind).traits
+    except InvalidError:  # Its package was removed, which the first request will say.
+        return Traits()

@@ -39,21 +39,18 @@ class Allocation(Struct, kw_only=True):
 
     key: str
     job: str
-    uid: str
     queue: str
     engine: EnginePolicy
     """As it was then, so that a request is given back where it was made."""
     nodes: int
-    asked_at: float
     extra: bool = False
     """The job can run without it."""
     handle: str | None = None
     """The engine's own id, once it has taken the request."""
-    joined: list[int] = []
     gone: list[int] = []
     """Nodes that are of no more use, by index."""
-    released_at: float | None = None
-    """Set once it is to be given back."""
+    released: bool = False
+    """It is to be given back."""
     failed: bool = False
 
     def node_name(self, index: int) -> str:
@@ -62,3 +59,7 @@ class Allocation(Struct, kw_only=True):
 
 def node_name(key: str, index: int) -> str:
     return f"{key}-{index}"
+
+
+def request_key(job: str, uid: str, number: int) -> str:
+    return f"gang-{job.replace('.', '-')}-{uid[:6]}-{number}"

@@ -34,6 +34,8 @@ class Health(Struct, frozen=True, kw_only=True):
     """In use by processes that belong to no job."""
     leaving: bool = False
     """The agent was told to stop."""
+    expiring: bool = False
+    """It is leaving because its engine's time limit is near."""
 
 
 class Node(Struct, kw_only=True):
@@ -46,6 +48,8 @@ class Node(Struct, kw_only=True):
     quarantined: str | None = None
     strikes: list[str] = []
     """Jobs that failed here and then passed elsewhere."""
+    allocation: str | None = None
+    """The key of the request for which an engine started it."""
 
 
 class NodeStatus(StrEnum):

@@ -278,8 +278,12 @@ class Exec(Message, frozen=True):
     ticket: str
 
 
+class Dismiss(Message, frozen=True):
+    """For an engine's agent: the job has no more use for this node, so end what runs and exit."""
+
+
 RunOrder = Prepare | Probe | Start | Hold | StopAt | Signal | Kill | TakeStacks | Settled | Forget
-ToAgent = Welcome | Refused | Heartbeat | RunOrder | DropFolder | PruneStore | Prefetch | Exec
+ToAgent = Welcome | Refused | Heartbeat | RunOrder | DropFolder | PruneStore | Prefetch | Exec | Dismiss
 
 
 # The logs connection: the agent sends a chunk, and the server answers it.

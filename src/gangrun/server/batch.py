@@ -57,10 +57,10 @@ class Batch:
             self.changes.submissions[user, key] = submitted
         return submitted
 
-    def connect(self, link: Link, hello: Hello) -> None:
+    def connect(self, link: Link, hello: Hello, only_for: str | None) -> None:
         if link.closed.done():
             return
-        effects = self.core.handle(events.Connected(hello), time.time())
+        effects = self.core.handle(events.Connected(hello, only_for), time.time())
         if old := self._links.get(hello.name):
             old.close()
         self._links[hello.name] = link
@@ -86,6 +86,7 @@ class Batch:
         changes = self.changes
         changes.jobs |= effects.jobs
         changes.nodes |= effects.nodes
+        changes.allocations |= effects.allocations
         changes.usage += effects.usage
         changes.policy = effects.policy or changes.policy
         # Addressed now, so that a connection made later in the batch hears nothing before its Welcome.

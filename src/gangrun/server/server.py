@@ -23,6 +23,7 @@ from gangrun.server.api.gate import Gate
 from gangrun.server.api.requests import MAX_MESSAGE_BYTES
 from gangrun.server.blobs import BlobStore
 from gangrun.server.db.database import Database
+from gangrun.server.engines.driver import Driver
 from gangrun.server.health import with_health
 from gangrun.server.logs.writing import Logs
 from gangrun.server.metrics.files import MetricFiles
@@ -104,6 +105,10 @@ class Server:
         sync(data)
         self._writer = Writer(database, logs, checkpoints, self.on_commit)
         cleanup.callback(self._writer.stop)
+        engines = Driver(self._writer, self.url, job_tokens.issue)
+        self.on_commit.append(engines.on_commit)
+        cleanup.callback(self.on_commit.remove, engines.on_commit)
+        cleanup.callback(engines.stop)
         services = Services(
             settings=settings,
             ca=ca if settings.tls and settings.certificate is None else None,

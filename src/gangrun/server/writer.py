@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gangrun.core import events
 from gangrun.core.core import Core
+from gangrun.engines.registry import traits_of
 from gangrun.model.errors import GangError, StorageError, UnreachableError
 from gangrun.model.files import Prune
 from gangrun.server.batch import Batch
@@ -101,7 +102,7 @@ class Writer:
 
     def _load(self) -> Core:
         now = time.time()
-        self._core = Core(state.load(self._database, now), now)
+        self._core = Core(state.load(self._database, now), now, traits_of)
         return self._core
 
     def _enqueue(self, request: _Request) -> None:

@@ -51,6 +51,14 @@ def apply_policy(cluster: Cluster, spec: JobSpec, user: str) -> tuple[JobSpec, l
     return spec, warnings
 
 
+def check_for_engine(spec: JobSpec) -> None:
+    if spec.require or spec.within:
+        raise InvalidError(
+            f"The engine of queue {spec.queue} chooses the nodes: leave out --require and --within, "
+            "or use a queue that is set up for the nodes that you want."
+        )
+
+
 def _check_shape(spec: JobSpec, warnings: list[str]) -> None:
     if spec.min_nodes > spec.max_nodes:
         raise InvalidError(
@@ -118,7 +126,8 @@ def _check_quotas(policy: Policy, spec: JobSpec, user: str, warnings: list[str])
             f"The job needs {quotas.describe(quota, least)}, and the quota of {owner} is "
             f"{quotas.describe(quota)}"
         )
-        if not (quota.borrow and spec.preemptible):
-            borrow = ", or add --preemptible to borrow idle quota" if quota.borrow else ""
+        may_borrow = quota.borrow and policy.queue(spec.queue).engine is None
+        if not (may_borrow and spec.preemptible):
+            borrow = ", or add --preemptible to borrow idle quota" if may_borrow else ""
             raise InvalidError(f"{problem}: ask for less{borrow}.")
         warnings.append(f"{problem}, so it runs only on what others leave idle.")

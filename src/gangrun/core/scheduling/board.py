@@ -82,15 +82,17 @@ class Board:
             self._touch(tenant)
 
     def job_changed(self, job: Job) -> None:
-        attempt, tenant = job.active, self.tenants.get(job.id)
+        ours = not self.cluster.on_engine(job)
+        attempt, tenant = job.active if ours else None, self.tenants.get(job.id)
+        waiting = ours and job.schedulable
         known = tenant is not None and tenant.attempt is attempt
         if tenant and not (known and _same_terms(tenant.ask, job)):
             self._check_out(tenant)
             tenant = None
         claim = self.claims.get(job.id)
-        if claim and not (tenant if claim.growing else job.schedulable and claim.ask == Ask.of(job)):
+        if claim and not (tenant if claim.growing else waiting and claim.ask == Ask.of(job)):
             self.drop_claim(claim)
-        if job.schedulable:
+        if waiting:
             if job.id not in self.claims and self.waitlist.put(job):
                 self.dirty = True
             if _has_first_call(job) and job.id not in self.returning:

@@ -31,10 +31,18 @@ class Scheduler:
         for job in sorted(running, key=lambda job: (bool(job.spec.preemptible), job.attempts[-1].created_at)):
             self._board.job_changed(job)
 
+    @property
+    def board(self) -> Board:
+        """Engine queues share its quotas and fair shares."""
+        return self._board
+
     def admit(self, spec: JobSpec, user: str) -> tuple[JobSpec, list[str]]:
         """The spec with its queue's policy applied, and warnings. Raises InvalidError to refuse it."""
         admission.check_queue(spec.queue, self.queue_names())
         spec, warnings = admission.apply_policy(self._cluster, spec, user)
+        if self._cluster.policy.queue(spec.queue).engine:
+            admission.check_for_engine(spec)
+            return spec, warnings
         board = self._board
         board.catch_up()
         ask = Ask.of_spec(spec, user)
@@ -100,7 +108,7 @@ class Scheduler:
         spec, shape, without = job.spec, Shape.of(job.spec), set(nodes)
         groups: Counter[str | None] = Counter()
         for name, node in self._cluster.nodes.items():
-            if name not in without and node.ready and is_able(node, shape):
+            if name not in without and node.ready and not node.record.allocation and is_able(node, shape):
                 group = node.record.facts.labels.get(spec.within) if spec.within else ""
                 groups[group] += 1
                 if group is not None and groups[group] >= spec.min_nodes:

@@ -128,7 +128,7 @@ async def _join(socket: Socket, link: Link, hello: wire.Hello) -> None:
         agent_rights.check_hello(batch.core.cluster, caller, hello)
         known = batch.core.cluster.nodes.get(hello.name)
         is_new = known is None or known.record.agent_id != hello.agent_id
-        batch.connect(link, hello)
+        batch.connect(link, hello, caller.job)
         return is_new
 
     if await services.writer.run(join):

@@ -92,6 +92,13 @@ audit = Table(
     Column("document", Text, nullable=False),
 )
 
+allocations = Table(
+    "allocations",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("document", Text, nullable=False),
+)
+
 settings = Table(
     "settings",
     metadata,

@@ -9,6 +9,7 @@ from sqlalchemy import Connection, Executable, Table, delete, select
 from sqlalchemy.dialects.sqlite import insert
 
 from gangrun.core.effects import Stored
+from gangrun.model.allocation import Allocation
 from gangrun.model.api import Submitted
 from gangrun.model.job import Job, JobState, Usage
 from gangrun.model.node import Node
@@ -23,6 +24,7 @@ _FAIR_SHARE_S = 14 * 86400
 class Changes:
     jobs: dict[str, Job] = field(default_factory=dict)
     nodes: dict[str, Node | None] = field(default_factory=dict)
+    allocations: dict[str, Allocation | None] = field(default_factory=dict)
     usage: list[Usage] = field(default_factory=list)
     submissions: dict[tuple[str, str], Submitted] = field(default_factory=dict)
     """By user and key."""
@@ -40,10 +42,12 @@ def load(database: Database, now: float) -> Stored:
             select(jobs.document).where(unended).order_by(jobs.serial, jobs.array_index)
         )
         node_rows = connection.scalars(select(nodes.document).order_by(nodes.name))
+        asked = connection.scalars(select(schema.allocations.c.document).order_by(schema.allocations.c.name))
         recent = select(schema.usage).where(usage.end > now - _FAIR_SHARE_S).order_by(usage.end)
         return Stored(
             jobs=[decode(document, type=Job) for document in job_rows],
             nodes=[decode(document, type=Node) for document in node_rows],
+            allocations=[decode(document, type=Allocation) for document in asked],
             policy=decode(settings["policy"], type=Policy) if "policy" in settings else None,
             usage=[Usage(**row._asdict()) for row in connection.execute(recent)],
             last_serial=int(settings.get("last_serial", 0)),
@@ -55,6 +59,7 @@ def save(database: Database, changes: Changes) -> None:
     rows = {
         schema.jobs: [_job_row(job) for job in changes.jobs.values()],
         schema.nodes: _named(changes.nodes),
+        schema.allocations: _named(changes.allocations),
         schema.settings: _named(settings),
         schema.usage: [msgspec.structs.asdict(used) for used in changes.usage],
         schema.submissions: [
@@ -62,14 +67,18 @@ def save(database: Database, changes: Changes) -> None:
             for (user, key), submitted in changes.submissions.items()
         ],
     }
-    removed = [name for name, node in changes.nodes.items() if node is None]
+    removed = {
+        table: names
+        for table, records in ((schema.nodes, changes.nodes), (schema.allocations, changes.allocations))
+        if (names := [name for name, record in records.items() if record is None])
+    }
     if not removed and not any(rows.values()):
         return
     with database.writing() as connection:
         for table, batch in rows.items():
             put(connection, table, batch)
-        if removed:
-            connection.execute(delete(schema.nodes).where(schema.nodes.c.name.in_(removed)))
+        for table, names in removed.items():
+            connection.execute(delete(table).where(table.c.name.in_(names)))
 
 
 def put(connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:

@@ -70,7 +70,7 @@ def upgrade() -> None:
         Column("target", Text, nullable=False),
         Column("document", Text, nullable=False),
     )
-    for table in ("nodes", "settings"):
+    for table in ("nodes", "allocations", "settings"):
         op.create_table(
             table, Column("name", Text, primary_key=True), Column("document", Text, nullable=False)
         )

@@ -1,0 +1,88 @@
+"""All that one job has, or has asked for, from its engine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gangrun.core.allocation import LiveAllocation
+from gangrun.core.cluster import Cluster, LiveNode
+from gangrun.core.scheduling.asks import NOTHING, Amount, Shape
+from gangrun.model.allocation import NodeReport, NodeState
+from gangrun.model.job import Job
+from gangrun.model.spec import JobSpec
+
+_FIRST_PAUSE_S = 2.0
+_LONGEST_PAUSE_S = 900.0
+
+
+class Member(NamedTuple):
+    """A node that was asked for and has not been written off."""
+
+    allocation: LiveAllocation
+    number: int
+    name: str
+    node: LiveNode | None
+    """None until its agent joins."""
+
+    @property
+    def report(self) -> NodeReport:
+        return self.allocation.report(self.number)
+
+    @property
+    def started(self) -> bool:
+        return self.allocation.has_started(self.number)
+
+    @property
+    def is_ending(self) -> bool:
+        return self.report.preempted or self.report.state is NodeState.ENDED
+
+
+@dataclass(slots=True, eq=False)
+class Holding:
+    job: Job
+    allocations: dict[str, LiveAllocation] = field(default_factory=dict)
+    """Those that have not been released."""
+    booked: Amount = NOTHING
+    """Against quotas."""
+    weight: float = 0.0
+    """For fair share."""
+    in_array: bool = False
+    """It counts against its array's limit."""
+    short_since: float | None = None
+    """Since when it has had some of its gang, and not all."""
+    spare_since: float | None = None
+    """Since when it has had nodes that it does not run on, or enough to start while more may come."""
+    setback: str | None = None
+    """What went wrong with its last request."""
+    setbacks: int = 0
+    ask_after: float = 0.0
+    grow_after: float = 0.0
+
+    def members(self, cluster: Cluster) -> Iterator[Member]:
+        for live in list(self.allocations.values()):
+            for index in live.kept:
+                name = live.record.node_name(index)
+                yield Member(live, index, name, cluster.nodes.get(name))
+
+    @property
+    def size(self) -> int:
+        return sum(live.record.nodes - len(live.record.gone) for live in self.allocations.values())
+
+    def set_back(self, cluster: Cluster, message: str) -> None:
+        """It asks again after a pause, which doubles until it has run. Its log hears each message once."""
+        if message != self.setback:
+            cluster.note(self.job, f"{message[:1].upper()}{message[1:].rstrip('.')}. The job stays queued.")
+        self.setback = message
+        if cluster.now >= self.ask_after:
+            self.ask_after = cluster.now + min(_FIRST_PAUSE_S * 2 ** min(self.setbacks, 20), _LONGEST_PAUSE_S)
+            self.setbacks += 1
+
+    def forgive(self) -> None:
+        self.setback, self.setbacks, self.ask_after = None, 0, 0.0
+
+
+def demand(spec: JobSpec, nodes: int) -> Amount:
+    """What that many nodes count as, before anyone knows how large they are."""
+    shape = Shape.of(spec)
+    millicpus = shape.millicpus or (0 if shape.gpus else 1000 * (shape.procs or 1))
+    return shape.least_gpus * nodes, millicpus * nodes, 0
