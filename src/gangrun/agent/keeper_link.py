@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,9 @@ _BOOT = (
     "import sys; sys.path.append(sys.argv[2]); from gangrun.keeper.main import main; main()  # gang keeper"
 )
 _LONGEST_STATUS = 1 << 27
+HOME = str(Path(gangrun.__file__).parent.parent)
+Fork = Callable[[dict[str, object], list[int]], Awaitable[bool]]
+"""Has a warm parent start a keeper, given its listening socket and its log. None stands for the first."""
 
 
 class Tail(msgspec.Struct):
@@ -57,6 +60,8 @@ class Status(msgspec.Struct):
     probed: Probed = msgspec.field(default_factory=Probed)
     pids: dict[int, tuple[int, int]] = {}
     """By its first rank: each process that was launched, and how many ranks it holds."""
+    warm: bool = False
+    """Its ranks are forks of a warm parent."""
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -67,6 +72,20 @@ class Plan(msgspec.Struct, kw_only=True):
     rank: int = -1
     ranks: int = 0
     """How many ranks it is or starts; none for a step of the set-up."""
+
+
+def own_python(code: str) -> tuple[list[str], dict[str, str]]:
+    """The words and variables that run `code` in the agent's Python, with nothing on its path."""
+    env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code], env
+
+
+def whom_to_become(cgroups: Sequence[Path]) -> list[bytes]:
+    """An argument for `keeper.becoming`, if the caller acts as an account."""
+    if (account := acting.current()) is None:
+        return []
+    ids = {"uid": account.uid, "gid": account.gid, "groups": account.groups}
+    return [msgspec.json.encode(ids | {"cgroups": list(map(str, cgroups))})]
 
 
 class KeeperLink:
@@ -80,22 +99,23 @@ class KeeperLink:
         self.gone = True
         """No keeper is connected: none has started, or it has exited."""
 
-    async def start(self, cgroups: Sequence[Path] = ()) -> None:
-        """It runs as the account that the caller acts as."""
-        become = []
-        if account := acting.current():
-            ids = {"uid": account.uid, "gid": account.gid, "groups": account.groups}
-            become.append(msgspec.json.encode(ids | {"cgroups": list(map(str, cgroups))}))
-        with socket.socket(socket.AF_UNIX) as listener, short_path(self._folder / "keeper.sock") as address:
-            listener.bind(address)
+    async def start(self, cgroups: Sequence[Path] = (), fork: Fork | None = None) -> None:
+        """It runs as the account that the caller acts as. `fork` is tried first."""
+        argv, env = own_python(_BOOT)
+        process = None
+        with socket.socket(socket.AF_UNIX) as listener, (self._folder / "keeper.log").open("ab") as log:
+            with short_path(self._folder / "keeper.sock") as address:
+                listener.bind(address)
             listener.listen()
-            home = str(Path(gangrun.__file__).parent.parent)
-            with (self._folder / "keeper.log").open("ab") as log:
+            request: dict[str, object] = {"argv": [*argv, None, HOME], "env": env, "cwd": str(self._folder)}
+            if not (fork and await fork(request, [listener.fileno(), log.fileno()])):
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, str(listener.fileno()), home),
-                    *become,
+                    *argv,
+                    str(listener.fileno()),
+                    HOME,
+                    *whom_to_become(cgroups),
                     cwd=self._folder,
-                    env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                    env=env,
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -103,7 +123,8 @@ class KeeperLink:
                     start_new_session=True,
                 )
         await self.attach()
-        await process.wait()
+        if process:
+            await process.wait()
 
     async def attach(self) -> None:
         """To a keeper that may have been started by an earlier agent, and may be gone."""

@@ -33,7 +33,7 @@ def lay_out(names: list[str], offers: list[Offer], dialled: list[list[Dialled]])
     for kind in ("ipv4", "ipv6", "loopback"):
         chosen = [next((a for a in addresses if _kind(a) == kind), None) for addresses in working]
         seats = [
-            Seat(name, address.ip, address.interface, offer.rank_ports)
+            Seat(name, address.ip, address.interface, offer.rank_ports, offer.probe_port)
             for name, address, offer in zip(names, chosen, offers, strict=True)
             if address is not None
         ]

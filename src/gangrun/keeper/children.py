@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from gangrun.keeper import spool
+from gangrun.keeper.forks import Forks
 from gangrun.keeper.output import Spool, Stream, Tail
 
 OOM_SAMPLE_S = 5.0
@@ -37,7 +38,7 @@ class OomWatch:
 
 
 class Child:
-    def __init__(self, plan: dict[str, Any], sink: Spool) -> None:
+    def __init__(self, plan: dict[str, Any], sink: Spool, forks: Forks | None = None) -> None:
         self.name: str = plan["name"]
         self.rank: int = plan["rank"]
         self.ranks: int = plan["ranks"]
@@ -53,7 +54,12 @@ class Child:
             os.set_blocking(read_end, False)
             self.streams[read_end] = Stream(sink, kind, self.rank, tagged, self._tails)
             write_ends.append(write_end)
+        self._process: subprocess.Popen[bytes] | None = None
         try:
+            self.pid = forks.start(plan, write_ends) if forks else None
+            self.warm = self.pid is not None
+            if self.warm:
+                return
             # Kept, or its finalizer would reap the child behind the keeper's back.
             self._process = subprocess.Popen(
                 plan["argv"],
@@ -76,7 +82,7 @@ class Child:
         """`code` is negative for a signal."""
         for stream in self.streams.values():
             stream.flush()
-        if self.pid is not None:
+        if self._process is not None:
             self._process.returncode = code
         tails = {
             str(local_rank): {"text": tail.text.decode(errors="replace"), "traceback_at": tail.traceback_at}

@@ -87,6 +87,9 @@ class AttemptView(Struct, frozen=True, kw_only=True):
     ended_at: float | None
     resumed_step: int | None
     cause: Cause | None
+    warm_nodes: int = 0
+    """How many of its nodes forked their ranks from a process that had loaded torch."""
+    why_cold: str | None = None
 
 
 class CheckpointView(Struct, frozen=True, kw_only=True):

@@ -100,6 +100,8 @@ class Seat(Struct, frozen=True):
     interface: str
     ports: list[int]
     """One for each rank."""
+    beacon_port: int = 0
+    """Where its keeper shows that it lives."""
 
 
 class Layout(Struct, frozen=True):
@@ -120,6 +122,9 @@ class Attempt(Struct, kw_only=True):
     ended_at: float | None = None
     layout: Layout | None = None
     resumed_step: int | None = None
+    warm_nodes: int = 0
+    why_cold: str | None = None
+    """For a restart: why a node started its ranks cold."""
     cooperative: bool = False
     """Every rank calls `should_stop()`."""
     settled_serial: int = 0

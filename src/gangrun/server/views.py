@@ -66,6 +66,8 @@ def job_view(core: Core, job: Job, now: float) -> JobView:
                 started_at=attempt.started_at,
                 ended_at=attempt.ended_at,
                 resumed_step=attempt.resumed_step,
+                warm_nodes=attempt.warm_nodes,
+                why_cold=attempt.why_cold,
                 cause=attempt.cause,
             )
             for attempt in job.attempts

@@ -9,10 +9,15 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+_LENT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "packages")
+_PRELOADED = ("torch", "torchvision", "numpy", "scipy", "sklearn", "pandas")
+"""What a warm parent may load. They take long, and do not care which rank imports them."""
+_MUST_COME_FIRST = ("gevent.monkey", "eventlet", "comet_ml", "unsloth", "tensorflow", "jax")
+
 
 def _lend_gangrun() -> None:
     # Last on the path: a gangrun that the job installed itself wins.
-    sys.path.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), "packages"))
+    sys.path.append(_LENT)
 
 
 def _offer_stacks() -> None:
@@ -71,6 +76,87 @@ def _await_libraries() -> None:
         sys.meta_path.insert(0, _Patcher(libraries.split(","), os.path.join(folder, "patches")))
 
 
+class _Recorder:
+    """Finds nothing itself. It notes what a warm parent is to import, and how things stood at each import."""
+
+    def __init__(self, folder: str, notes: str) -> None:
+        import builtins
+
+        self._folder, self._notes, self._pid = folder, notes, os.getpid()
+        self._variables, self._finders = dict(os.environ), sys.meta_path[:]
+        self._builtins, self._import = builtins, builtins.__import__
+        self._binding = os.sched_getaffinity(0), sys.getdlopenflags()
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> None:
+        if name.partition(".")[0] not in _PRELOADED or os.getpid() != self._pid:
+            return
+        frame: Any = sys._getframe(1).f_back
+        if frame is None or frame.f_code.co_name != "_find_and_load_unlocked":
+            return  # only a look at what is installed
+        while frame is not None:
+            owner = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__")
+            if owner and owner.partition(".")[0] in _PRELOADED and name != "torch":
+                return
+            frame = frame.f_back
+        try:  # noqa: SIM105
+            self._note(name)
+        except (OSError, ValueError):
+            pass
+
+    def _note(self, name: str) -> None:
+        import marshal
+
+        before, now = self._variables, dict(os.environ)
+        changes = {key: now.get(key) for key in {*before, *now} if before.get(key) != now.get(key)}
+        note = marshal.dumps((name, changes, [str(folder) for folder in sys.path], self._meddling()))
+        with open(self._notes, "ab") as file:
+            file.write(note)
+        if name == "torch":
+            open(os.path.join(self._folder, "torch"), "wb").close()
+
+    def _meddling(self) -> str:
+        from importlib.machinery import PathFinder
+
+        for finder in sys.meta_path:
+            if finder is PathFinder:
+                break
+            if finder is not self and finder not in self._finders:
+                return "installs an import hook"
+        if self._builtins.__import__ is not self._import:
+            return "installs an import hook"
+        if (os.sched_getaffinity(0), sys.getdlopenflags()) != self._binding:
+            return "chooses its CPUs, or how libraries are linked,"
+        return next((f"imports {name}" for name in _MUST_COME_FIRST if name in sys.modules), "")
+
+
+def _record_imports() -> None:
+    """If the agent has made the folder. Of all processes with this rank's variables, the rank comes first."""
+    folder = os.path.join(os.path.dirname(os.environ["GANG_RUN_DIR"]), "warm")
+    notes = os.path.join(folder, "imports-" + os.environ["LOCAL_RANK"])
+    if "GANG_EXEC_ID" not in os.environ:
+        open(notes, "xb").close()
+        sys.meta_path.insert(0, _Recorder(folder, notes))
+
+
+def _be_a_warm_parent() -> None:
+    """Returns only in a rank. Whatever goes wrong, the parent itself must not go on to run the script."""
+    try:
+        from importlib.util import module_from_spec, spec_from_file_location
+
+        spec: Any = spec_from_file_location(
+            "_gangrun_warm", os.path.join(_LENT, "gangrun/worker/warm/__init__.py")
+        )
+        sys.modules[spec.name] = module_from_spec(spec)
+        _run_the_hidden_one()
+        __import__("_gangrun_warm.parent").parent.serve(_PRELOADED)
+    except BaseException:
+        try:
+            sys.excepthook(*sys.exc_info())
+            sys.stderr.flush()
+        finally:
+            os._exit(1)
+
+
 def _run_the_hidden_one() -> None:
     """This file shadows any `sitecustomize` of the environment's own."""
     from importlib.machinery import PathFinder
@@ -86,9 +172,17 @@ def _run_the_hidden_one() -> None:
 
 if __name__ == "sitecustomize":
     _lend_gangrun()
+    _warm = "GANG_WARM_PARENT" in os.environ
+    if _warm:
+        _be_a_warm_parent()
     _await_libraries()
     try:  # noqa: SIM105 (contextlib would slow the start of every process)
         _offer_stacks()
     except (KeyError, OSError):
         pass
-    _run_the_hidden_one()
+    if not _warm:
+        _run_the_hidden_one()
+        try:  # noqa: SIM105
+            _record_imports()
+        except (KeyError, OSError):
+            pass

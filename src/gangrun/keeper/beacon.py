@@ -1,0 +1,48 @@
+"""Lets the gang's other nodes see that this keeper lives, even while its agent is silent.
+
+It greets whoever connects, reads nothing, and says farewell if it ends by itself. See `agent.witness`.
+"""
+
+import selectors
+import socket
+import struct
+from contextlib import suppress
+
+FAREWELL = b"."
+_MOST_WITNESSES = 32
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+"""So that the port is not left in TIME_WAIT."""
+
+
+class Beacon:
+    def __init__(self, selector: selectors.BaseSelector) -> None:
+        self._selector = selector
+        self._witnesses: dict[int, socket.socket] = {}
+
+    def light(self, address: str, port: int, greeting: str) -> None:
+        self._greeting = greeting.encode()
+        with suppress(OSError):  # its peers then wait out their timeout
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            self._listener = socket.create_server((address, port), family=family)
+            self._listener.setblocking(False)
+            self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
+
+    def say_farewell(self) -> None:
+        for witness in self._witnesses.values():
+            with suppress(OSError):
+                witness.send(FAREWELL)
+
+    def _accept(self, _: int) -> None:
+        with suppress(OSError):
+            witness, _address = self._listener.accept()
+            witness.setblocking(False)
+            witness.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            witness.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if len(self._witnesses) < _MOST_WITNESSES:
+                witness.send(self._greeting)
+                self._selector.register(witness, selectors.EVENT_READ, self._drop)
+                self._witnesses[witness.fileno()] = witness
+
+    def _drop(self, descriptor: int) -> None:
+        with self._witnesses.pop(descriptor) as witness:
+            self._selector.unregister(witness)

@@ -1,0 +1,40 @@
+"""Processes that a warm parent forked for this keeper. Each is its child, and waits to be told its plan."""
+
+import json
+import os
+import socket
+from typing import Any
+
+_VARIABLE = "GANG_WARM_FORKS"
+_PATIENCE_S = 5.0
+
+
+class Forks:
+    def __init__(self) -> None:
+        listed = json.loads(os.environ.get(_VARIABLE, "[]"))
+        self._waiting = [(pid, socket.socket(fileno=link)) for pid, link in listed]
+
+    @staticmethod
+    def given() -> bool:
+        return _VARIABLE in os.environ
+
+    def start(self, plan: dict[str, Any], outputs: list[int]) -> int | None:
+        """Returns the pid, or None if no fork is left alive to take it."""
+        while self._waiting:
+            pid, link = self._waiting.pop(0)
+            data = json.dumps(plan).encode()
+            with link:
+                try:
+                    link.settimeout(_PATIENCE_S)
+                    sent = socket.send_fds(link, [data], outputs)
+                    if sent < len(data):
+                        link.sendall(data[sent:])
+                    return int(pid)
+                except OSError:
+                    continue
+        return None
+
+    def dismiss(self) -> None:
+        """Those that are left exit."""
+        while self._waiting:
+            self._waiting.pop()[1].close()
