@@ -7,6 +7,7 @@ from gangrun.core.cluster import Cluster, LiveNode
 from gangrun.core.gang import FAILURES, Gang
 from gangrun.core.scheduling.scheduler import Scheduler
 from gangrun.core.timers import Timer
+from gangrun.core.vetting import vetted
 from gangrun.model.job import Attempt, Cause, CauseKind, Job, Phase, Stop, StopKind, stop_lead_s
 from gangrun.model.node import ORDER_LABEL, Grant
 from gangrun.model.units import count, format_duration
@@ -61,6 +62,7 @@ def request_stop(
 def take_report(cluster: Cluster, gang: Gang, node: str, report: Report) -> None:
     attempt = gang.attempt
     delivered = attempt.phase is Phase.ENDED and node in gang.delivered
+    report = vetted(gang, node, report)
     if (delivered and report.phase is not RunPhase.DELIVERED) or not gang.absorb(node, report, cluster.now):
         return
     if attempt.phase is Phase.ENDED:

@@ -19,6 +19,8 @@ _SIZE_PREFIXES = "KMGTP"
 def parse_duration(text: str) -> float:
     """Seconds, from `90m`, `1h30m`, `1:30:00`, `2-12:00:00`, or a bare number of seconds."""
     word = text.strip().lower()
+    if len(word) > 100:
+        raise InvalidError(f"{text[:30]!r}... is too long for a duration: write it like 90m or 3d.")
     if re.fullmatch(_NUMBER, word):
         return float(word)
     if clock := re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,9}):([0-5]?\d):([0-5]?\d)", word):

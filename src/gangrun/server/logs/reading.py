@@ -10,6 +10,7 @@ from gangrun.model.errors import InvalidError
 from gangrun.server.logs import records
 from gangrun.transport.disk import disk_errors
 
+_END_OF_TIME = 1e11
 _PAGE_LINES = 5000
 _PAGE_SCAN = 2 << 20
 _STREAMS: dict[int, Literal["stdout", "stderr"]] = {spool.STDOUT: "stdout", spool.STDERR: "stderr"}
@@ -80,7 +81,7 @@ def _find_tail(file: BinaryIO, size: int, wanted: int, selection: Selection) -> 
 def _lines(record: records.Record, selection: Selection) -> list[LogLine]:
     return [
         LogLine(
-            time=time,
+            time=time if 0 <= time < _END_OF_TIME else 0.0,
             attempt=record.attempt,
             node=record.node or None,
             rank=None if rank == spool.NO_RANK else rank,
