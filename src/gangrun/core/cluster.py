@@ -135,7 +135,8 @@ class Cluster:
         self.changed_nodes[node.name] = None
 
     def submitter(self, job: Job) -> Submitter:
-        return Submitter(job.user, job.by_admin)
+        mapped = self.policy.users.get(job.user)
+        return Submitter((mapped and mapped.account) or job.user, job.by_admin)
 
     def send(self, nodes: list[str], message: ToAgent) -> None:
         self.effects.sends.append(Send(nodes, message))

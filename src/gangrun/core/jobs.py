@@ -4,7 +4,7 @@ from copy import deepcopy
 
 from msgspec.structs import replace
 
-from gangrun.core import aftermath, attempts, checkpoints, leases
+from gangrun.core import aftermath, attempts, checkpoints, leases, limits
 from gangrun.core.cluster import Cluster
 from gangrun.core.events import Submit
 from gangrun.core.scheduling.scheduler import Scheduler
@@ -20,6 +20,9 @@ from gangrun.model.window import parse_window
 def submit(cluster: Cluster, scheduler: Scheduler, event: Submit) -> None:
     submission = event.submission
     _check(submission.spec)
+    amount = len(submission.array.indexes) if submission.array else 1
+    limits.check_size(submission.spec, amount)
+    limits.check_room(cluster, submission.user, amount)
     spec, warnings = scheduler.admit(submission.spec, submission.user)
     awaiting = _unfinished(spec.after, event.referenced)
     inherited = _checkpoints_of(spec.resume_from, event.referenced) if spec.resume_from else []
@@ -108,6 +111,7 @@ def revive(cluster: Cluster, scheduler: Scheduler, record: Job, time_s: float | 
         )
     if leases.spent(record):
         raise ConflictError(f"Job {record.id} starts only once: have what submitted it try again.")
+    limits.check_room(cluster, record.user, 1)
     spec, _ = scheduler.admit(replace(record.spec, time_s=time_s or record.spec.time_s), record.user)
     job = cluster.jobs[record.id] = replace(
         record,
