@@ -52,7 +52,7 @@ def test_help_shows_an_example(name):
 
 def test_a_job_file_takes_every_option_of_gang_run():
     long_flags = {flag[2:] for flag in flags(COMMANDS["gang run"]) - SHARED if flag.startswith("--")}
-    assert long_flags - {"file", "dry-run", "no-preemptible"} == set(KEYS) - {"command"}
+    assert long_flags - {"file", "dry-run", "no-preemptible", "no-warm"} == set(KEYS) - {"command"}
 
 
 @pytest.mark.parametrize("kind", ["toml", "yaml"])

@@ -66,10 +66,12 @@ def _print_job(job: JobView, measured: efficiency.Efficiency) -> None:
             print(f"{label:12} {printable(value)}")
     if job.attempts:
         print()
-        header = ("ATTEMPT", "STARTED", "TIME", "RANKS", "NODES", "FROM STEP", "OUTCOME")
+        header = ("ATTEMPT", "STARTED", "TIME", "RANKS", "NODES", "FROM STEP", "START", "OUTCOME")
         output.print_table(header, [_attempt_row(past) for past in job.attempts[-_ATTEMPTS_SHOWN:]])
         if len(job.attempts) > _ATTEMPTS_SHOWN:
             print("Earlier attempts are in --json.")
+        if (last := job.attempts[-1]).why_cold:
+            output.say(f"Attempt {last.number} started cold: {last.why_cold}.")
     if job.checkpoints:
         print()
         rows = [
@@ -135,8 +137,16 @@ def _attempt_row(attempt: AttemptView) -> tuple[object, ...]:
         attempt.world_size,
         output.some(attempt.nodes),
         "-" if attempt.resumed_step is None else attempt.resumed_step,
+        _warmth(attempt),
         attempt.reason or attempt.phase,
     )
+
+
+def _warmth(attempt: AttemptView) -> str:
+    if attempt.started_at is None:
+        return "-"
+    warm, nodes = attempt.warm_nodes, len(attempt.nodes)
+    return "cold" if not warm else "warm" if warm == nodes else f"{warm}/{nodes} warm"
 
 
 @click.command()

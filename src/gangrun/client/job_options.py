@@ -187,6 +187,7 @@ _SCALARS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "grace": ("grace_s", parse_duration),
     "signal": ("stop_signal", _signal),
     "retries": ("retries", whole_number),
+    "warm": ("warm", _truth),
     "hang-timeout": ("hang_timeout_s", parse_duration),
     "workdir": ("workdir", _path),
     "image": ("image", _image),

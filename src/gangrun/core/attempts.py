@@ -74,6 +74,7 @@ def take_report(cluster: Cluster, gang: Gang, node: str, report: Report) -> None
         cluster.save(gang.job)
     if attempt.started_at is not None:
         _notice_unbidden_end(cluster, gang, node, report)
+        _notice_warmth(cluster, gang)
     refusal = checkpoints.take_parts(cluster, gang, report) if report.parts else None
     if attempt.phase is Phase.PREPARING and report.damaged and report.damaged[0] == gang.resume_id:
         refusal = checkpoints.mark_damaged(cluster, gang, report.damaged[1])
@@ -133,6 +134,9 @@ def advance(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
         quiet = format_duration(cluster.now - gang.silent[name])
         how = "it fell silent and its peers failed" if gang.failures else f"it was silent for {quiet}"
         lose(cluster, gang, name, how)
+    for name in sorted(gang.vanished):
+        if name in gang.silent and name not in gang.exited and attempt.phase is not Phase.ENDED:
+            lose(cluster, gang, name, "it fell silent and the job's processes there are gone")
 
     wakes: list[float | None] = []
     if attempt.phase in (Phase.PREPARING, Phase.PROBING):
@@ -181,6 +185,21 @@ def _notice_unbidden_end(cluster: Cluster, gang: Gang, node: str, report: Report
         gang.trouble = gang.trouble or Cause(kind=CauseKind.NODE, node=node, message=message)
         if report.stop_received and running and stop is None:
             _record_stop(cluster, gang, StopKind.NODE_LEAVING, message, None, gang.job.spec.grace_s)
+
+
+def _notice_warmth(cluster: Cluster, gang: Gang) -> None:
+    """Once every node has said how it started. A rank may give up its warm start later."""
+    attempt, warm = gang.attempt, len(gang.warm)
+    if attempt.number == 1 or warm + len(gang.cold) < gang.size:
+        return
+    if warm == attempt.warm_nodes and bool(gang.cold) == (attempt.why_cold is not None):
+        return
+    attempt.warm_nodes, attempt.why_cold = warm, None
+    if gang.cold:
+        node = min(gang.cold, key=gang.node_ranks.__getitem__)
+        why = gang.reports[node].why_cold
+        attempt.why_cold = f"on {node}, {why}" if warm else why
+    cluster.save(gang.job)
 
 
 def _advance_start(cluster: Cluster, gang: Gang) -> list[float | None]:

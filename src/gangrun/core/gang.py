@@ -42,6 +42,8 @@ class Gang:
     cooperative: set[str] = field(default_factory=set)
     stalled: set[str] = field(default_factory=set)
     stacked: set[str] = field(default_factory=set)
+    warm: set[str] = field(default_factory=set)
+    cold: set[str] = field(default_factory=set)
     exits: dict[int, Exited] = field(default_factory=dict)
     failures: list[Exited] = field(default_factory=list)
     trouble: Cause | None = None
@@ -50,6 +52,8 @@ class Gang:
 
     silent: dict[str, float] = field(default_factory=dict)
     """Nodes that are neither connected nor lost yet, and since when, earliest first."""
+    vanished: set[str] = field(default_factory=set)
+    """Nodes whose keepers a peer has seen die."""
     contact_at: float | None = None
     """When it was last heard from after being wholly silent."""
     lost_at: dict[str, float] = field(default_factory=dict)
@@ -118,6 +122,8 @@ class Gang:
             (self.delivered, report.phase is RunPhase.DELIVERED),
             (self.cooperative, report.cooperative),
             (self.stalled, report.stall is not None),
+            (self.warm, report.warm),
+            (self.cold, report.why_cold is not None),
             (self.stacked, report.stacks is not None),
         ):
             if member:
@@ -134,6 +140,7 @@ class Gang:
         if report.counted and report.counted.round == self.round:
             self.counts[node] = report.counted.highest or 0
             self.uncountable |= report.counted.highest is None
+        self.vanished.update(name for name in report.vanished if name in self.node_ranks)
         self.trouble = self.trouble or report.trouble
         self.stop_received |= report.stop_received
         self.missed_stop |= report.missed_stop

@@ -54,6 +54,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     stop_signal: StopSignal = "SIGTERM"
     retries: Annotated[int, Meta(ge=0, le=10_000)] = 3
     hang_timeout_s: _Span | None = None
+    warm: bool = True
+    """Restarts may fork ranks from a process that has loaded torch."""
     lease_s: _Span | None = None
     """It is cancelled once its submitter has not renewed it for this long."""
     start_once: bool = False

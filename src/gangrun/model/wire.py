@@ -128,6 +128,10 @@ class Report(Message, frozen=True, kw_only=True):
     """Uploaded and not yet settled."""
     stall: Stall | None = None
     stacks: list[RankStack] | None = None
+    warm: bool = False
+    why_cold: str | None = None
+    vanished: list[str] = []
+    """Peers whose keepers it has seen die."""
 
 
 # Agent to server, on the control connection.

@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     after: str | Sequence[str] | None
     hold: bool | None
     retries: int | None
+    warm: bool | None
     grace: Duration | None
     signal: str | None
     hang_timeout: Duration | None
