@@ -7,6 +7,7 @@ from benchmarks.launchers.gangrun import Gangrun
 from benchmarks.launchers.ray import Ray
 from benchmarks.launchers.slurm import Slurm, TunedSlurm
 from benchmarks.launchers.torch import Bare, StaticTorchrun, Torchrun, TunedTorchrun
+from benchmarks.scale import deciding, flood, nodes, stage
 from benchmarks.trials import launching, standing, training
 
 OURS = "gangrun"
@@ -45,6 +46,25 @@ TRIALS = {
 }
 
 
+class Load(NamedTuple):
+    nodes: int = 2000
+    gang: int = 1024
+    rate: int = 200_000
+    fleet: int = 10_000
+    queue: int = 100_000
+
+    def times(self, factor):
+        return Load(*(round(amount * factor) for amount in self))
+
+
+SIZES = {"1x": 0.1, "10x": 1.0}
+SCALE_TRIALS = {
+    "nodes": lambda load, options, folder: stage.perform(nodes.many_nodes, folder, load, options.repeats),
+    "flood": lambda load, options, folder: stage.perform(flood.flood, folder, load.rate, options.flood_time),
+    "core": lambda load, options, folder: deciding.deciding(load.fleet, load.queue),
+}
+
+
 class Measure(NamedTuple):
     title: str
     unit: str = "s"
@@ -72,4 +92,23 @@ MEASURES = {
     "node memory": Measure("Idle memory (PSS), node", "MiB", aim=45 << 20),
     "head cpu": Measure("Idle CPU, head", "% of a core"),
     "node cpu": Measure("Idle CPU, node", "% of a core"),
+}
+SCALE_MEASURES = {
+    "held memory": Measure("{nodes} nodes held over TLS: the server's added memory", "MiB"),
+    "held cpu": Measure("Its CPU for their heartbeats", "% of a core"),
+    "dropped": Measure("Connections dropped", "", aim=0),
+    "gang": Measure("A gang of {gang} nodes: submit → all orders to start", aim=3),
+    "gang cpu": Measure("The server's CPU time for that"),
+    "rejoin": Measure("Server killed and started → all agents back"),
+    "gangs lost": Measure("Gangs lost by that, with all nodes busy", "", aim=0),
+    "core p99": Measure("{fleet} nodes and {queue} waiting jobs: an event, 99th percentile", "ms", aim=0.05),
+    "core worst": Measure("The slowest event", "ms"),
+    "core filling": Measure("Taking in those jobs"),
+    "core memory": Measure("The core's memory", "MiB"),
+    "lines": Measure("Log lines taken in, of {rate} offered", "/s"),
+    "points": Measure("Metric points taken in beside them, of as many", "/s"),
+    "flood cpu": Measure("The server's CPU meanwhile", "% of a core"),
+    "flood memory": Measure("Its added memory", "MiB"),
+    "flooded start": Measure("4 nodes: submit → all orders to start, meanwhile", "ms"),
+    "quiet start": Measure("The same with no flood", "ms"),
 }

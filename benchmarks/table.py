@@ -4,9 +4,10 @@ import math
 import re
 from statistics import median
 
-from benchmarks.catalog import LAUNCHERS, MEASURES, OURS
+from benchmarks.catalog import LAUNCHERS, MEASURES, OURS, SCALE_MEASURES, SIZES, Load
 
 _SCALES = {"ms": 1e3, "µs": 1e6, "%": 100, "% of a core": 100, "MiB": 2**-20, "KiB": 2**-10}
+_TIMES = "\N{MULTIPLICATION SIGN}"
 _BUSY = 0.25
 _BUSY_SIGN = "†"
 
@@ -48,7 +49,7 @@ def _ratio(measure, ours, theirs):
 
 
 def _times(ratio):
-    return f"{number(ratio)}× better" if ratio >= 1 else f"{number(1 / ratio)}× worse"  # noqa: RUF001
+    return f"{number(ratio)}{_TIMES} better" if ratio >= 1 else f"{number(1 / ratio)}{_TIMES} worse"
 
 
 def _aim(measure, by_launcher):
@@ -57,12 +58,16 @@ def _aim(measure, by_launcher):
         return ""
     if measure.against is None:
         value = middle(ours) if ours else None
-        text = f"{'at least' if measure.more_is_better else 'under'} {figure(measure.aim, measure.unit)}"
-        met = value and (value >= measure.aim if measure.more_is_better else value < measure.aim)
+        text = f"{'at least' if measure.more_is_better else 'at most'} {figure(measure.aim, measure.unit)}"
+        met = value is not None and (value >= measure.aim if measure.more_is_better else value <= measure.aim)
     else:
         theirs = by_launcher.get(measure.against)
         value = _ratio(measure, ours, theirs) if ours and theirs else None
-        bound = f"{measure.aim:g}× better than" if measure.aim > 1 else f"within {1 / measure.aim:g}× of"  # noqa: RUF001
+        bound = (
+            f"{measure.aim:g}{_TIMES} better than"
+            if measure.aim > 1
+            else f"within {1 / measure.aim:g}{_TIMES} of"
+        )
         text = f"{'level with' if measure.aim == 1 else bound} {measure.against}"
         met = value and value >= measure.aim
     return f"{text}: {'not compared' if value is None else 'met' if met else '**missed**'}"
@@ -85,6 +90,25 @@ def side_by_side(results):
             [title, cell(ours, measure.unit) if ours else "", "<br>".join(peers), _aim(measure, by_launcher)]
         )
     return markdown(["Measure, 4 nodes", OURS, "Peers, and how gangrun compares", "Aim"], rows)
+
+
+def scale(results):
+    rows = []
+    for name, measure in SCALE_MEASURES.items():
+        small, large = map(results.get(name, {}).get, SIZES)
+        if not (small and large):
+            continue
+        loads = [
+            Load().times(samples[-1]["scale"] * share)
+            for samples, share in zip((small, large), SIZES.values(), strict=True)
+        ]
+        amounts = {
+            field: f"{few:,} or {many:,}" for field, few, many in zip(Load._fields, *loads, strict=True)
+        }
+        growth = f"{number(middle(large) / middle(small))}{_TIMES}" if middle(small) > 0 else ""
+        cells = [cell(samples, measure.unit) for samples in (small, large)]
+        rows.append([measure.title.format(**amounts), *cells, growth, _aim(measure, {OURS: large})])
+    return markdown(["Scale", f"1{_TIMES}", f"10{_TIMES}", "Growth", f"Aim at 10{_TIMES}"], rows)
 
 
 def markdown(head, rows):
