@@ -95,6 +95,14 @@ def _read_yaml(text: str, as_text: bool) -> Any:
     return _YamlValues(as_text).build(documents[0]) if documents else None
 
 
+def _whole_characters(node: yaml.ScalarNode) -> str:
+    """JSON writes an emoji as two escapes, which YAML leaves as two halves."""
+    try:
+        return str(node.value.encode("utf-16", "surrogatepass").decode("utf-16"))
+    except UnicodeError:
+        raise InvalidError(f"line {node.start_mark.line + 1}, escapes half a character: retype it.") from None
+
+
 class _YamlValues:
     def __init__(self, as_text: bool) -> None:
         self._as_text = as_text
@@ -111,7 +119,7 @@ class _YamlValues:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node)
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else self._scalar(node.value)
+            return _whole_characters(node) if node.style else self._scalar(node.value)
         return [self.build(item) for item in node.value]
 
     def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
@@ -130,7 +138,7 @@ class _YamlValues:
             elif key.value in own:
                 raise InvalidError(f"line {line}: {key.value} is given twice: keep one.")
             else:
-                own[key.value] = built
+                own[_whole_characters(key)] = built
         return merged | own
 
     def _scalar(self, text: str) -> Any:

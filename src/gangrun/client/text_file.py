@@ -17,6 +17,8 @@ _MARKS = (
 
 def read_text(path: Path | str) -> str:
     """A small text file in UTF-8, UTF-16 or UTF-32, with its line ends made `\\n`."""
+    if "\0" in str(path):
+        raise InvalidError(f"{str(path)!r} is no file's name: it holds a NUL character.")
     try:
         with open(path, "rb") as file:
             data = file.read(_MAX_BYTES + 1)
