@@ -5,11 +5,12 @@ import logging
 import signal
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import assert_never
 
 import msgspec
 
-from gangrun.agent import autopsy, orders, progress, remote_shell, uploads
+from gangrun.agent import autopsy, orders, progress, remote_shell, uploads, witness
 from gangrun.agent.acting import acting
 from gangrun.agent.job_folder import JobFolder
 from gangrun.agent.keeper_link import KeeperLink
@@ -21,6 +22,7 @@ from gangrun.agent.shipping import Shipper
 from gangrun.agent.site import Site
 from gangrun.agent.stop_board import StopBoard
 from gangrun.agent.threads import cancel, in_thread
+from gangrun.agent.warmth import Warmth
 from gangrun.model import wire
 from gangrun.model.errors import GangError
 from gangrun.model.job import Cause, CauseKind
@@ -34,9 +36,15 @@ _NARRATORS = 4
 
 class Run:
     def __init__(
-        self, site: Site, shipper: Shipper, job: JobFolder, order: Prepare, changed: Callable[["Run"], None]
+        self,
+        site: Site,
+        shipper: Shipper,
+        job: JobFolder,
+        order: Prepare,
+        warmth: Warmth,
+        changed: Callable[["Run"], None],
     ) -> None:
-        self._site, self.job, self.order = site, job, order
+        self._site, self.job, self.order, self._warmth = site, job, order, warmth
         self._changed: Callable[[], None] = lambda: changed(self)
         self.folder = job.attempt(order.run.attempt)
         self.phase = RunPhase.PREPARING
@@ -55,7 +63,10 @@ class Run:
         self._uploading: asyncio.Task[str | None] | None = None
         self._taking_stacks: asyncio.Task[None] | None = None
         self._kill: wire.Kill | None = None
+        self._killed = asyncio.Event()
         self._signal_due = False
+        self._witness = witness.Witness(order.run, order.node_rank, self._changed)
+        self._why_cold: str | None = None
 
     async def live(self, in_the_way: list["Run"]) -> None:
         """`in_the_way` must exit first: they hold the same GPUs, or the same folder."""
@@ -64,7 +75,10 @@ class Run:
             job.account = await isolation.admit(self.order.submitter, job.path)
             with acting(job.account):
                 self._lay_out_folder()
-                await self._keeper.start(isolation.hold(job.account, job.path, self.order.grant))
+                cgroups = isolation.hold(job.account, job.path, self.order.grant)
+                self._warmth.expect(cgroups)
+                fork = partial(self._warmth.fork_keeper, self.order.grant.procs, self._killed)
+                await self._keeper.start(cgroups, fork)
                 if self._site.settings.tethered:
                     self._keeper.send("tether")
                 self._starting = asyncio.create_task(self._start(in_the_way))
@@ -90,6 +104,11 @@ class Run:
             return
         try:
             self._watch_ranks(Board(str(self.folder)))
+            if not self._keeper.status.done and (
+                first := self._keeper.status.pids.get(self.order.first_rank)
+            ):
+                cgroups = self._site.isolation.hold(self.job.account, self.job.path, self.order.grant)
+                self._warmth.adopt(cgroups, first[0], self.folder)
         except (OSError, ValueError):  # what a power failure leaves
             self.phase, self._board = RunPhase.PREPARING, None
             self._fail(CauseKind.NODE, f"node {node} came back with the job's files damaged")
@@ -99,8 +118,14 @@ class Run:
         for task in (self._starting, self._uploading, self._taking_stacks):
             if task:
                 task.cancel()
+        self._witness.close()
+        self._warmth.close()
         self._points.detach()
         self._keeper.detach()
+
+    def forget(self) -> None:
+        """Its attempt is over on every node."""
+        self._witness.close()
 
     def obey(self, order: wire.RunOrder) -> None:
         with acting(self.job.account):
@@ -110,6 +135,8 @@ class Run:
         match order:
             case wire.Prepare() | wire.Probe() | wire.Start():
                 self._readiness.obey(order)
+                if isinstance(order, wire.Start):
+                    self._witness.watch(order.layout)
             case wire.Hold() | wire.StopAt():
                 if self._board:
                     self._board.obey(
@@ -155,6 +182,9 @@ class Run:
             # Ranks that have ended do not hang, however long their uploads take.
             stall=self._pace.stall if running and not self._keeper.status.done else None,
             stacks=self._stacks if running else None,
+            warm=self._keeper.status.warm and self._why_cold is None,
+            why_cold=self._why_cold,
+            vanished=self._witness.vanished[:],
         )
 
     def _exits(self) -> list[wire.RankExit]:
@@ -180,8 +210,14 @@ class Run:
             workplace = Workplace(self._site, order.spec, self.job, self.folder, self._keeper, self._narrate)
             layout = await self._readiness.reach(workplace)
             board = Board.create(str(self.folder), order.first_rank, order.grant.procs)
+            plans = workplace.plans(order, layout)
+            self._why_cold = self._warmth.why_cold(order.spec, plans)
             self._keeper.send(
-                "launch", log_bytes_per_s=order.log_bytes_per_s, plans=workplace.plans(order, layout)
+                "launch",
+                log_bytes_per_s=order.log_bytes_per_s,
+                plans=plans,
+                warm=self._why_cold is None,
+                beacon=witness.beacon_of(order.run, layout, order.node_rank),
             )
             self._watch_ranks(board)
             self._signal_if_due()
@@ -195,6 +231,13 @@ class Run:
         """Every node would say the same of its set-up, on every attempt."""
         if self.order.node_rank < (_NARRATORS if self.order.run.attempt == 1 else 1):
             self._log.say(text)
+
+    def _narrate_once(self, text: str) -> None:
+        if self.order.node_rank == 0:
+            self._log.say(text)
+
+    def _activity(self) -> tuple[int, int]:
+        return self._board.activity if self._board else 0, self._log.size()
 
     def _watch_ranks(self, board: Board) -> None:
         self.phase, self._board = RunPhase.RUNNING, StopBoard(board)
@@ -210,9 +253,11 @@ class Run:
             self._keeper.send("end", patience_s=self._kill.patience_s if self._kill else 0)
         watching = asyncio.create_task(self._watch())
         shell = asyncio.create_task(remote_shell.serve(self._site, self.order.run, self.folder))
+        warming = asyncio.create_task(self._warmth.attend(self._activity, self._narrate_once))
         try:
             await self._keeper.until(lambda: self._keeper.status.done)
         finally:
+            warming.cancel()
             watching.cancel()
             shell.cancel()
         if self.phase is RunPhase.RUNNING and not self._keeper.status.done:
@@ -235,11 +280,14 @@ class Run:
     async def _watch(self) -> None:
         cooperative = False
         while self._board is not None:
-            moved = self._pace.observe((self._board.activity, self._log.size()))
+            moved = self._pace.observe(self._activity())
             if moved:
                 self._stacks = None
             if moved or cooperative != self._board.cooperative:
                 cooperative = self._board.cooperative
+                self._changed()
+            if self._keeper.status.warm and self._why_cold is None and (why := self._warmth.doubt()):
+                self._why_cold = why
                 self._changed()
             await asyncio.sleep(_WATCH_S)
 
@@ -254,6 +302,7 @@ class Run:
 
     def _obey_kill(self, order: wire.Kill) -> None:
         self._kill = order
+        self._killed.set()
         if self._starting:
             self._starting.cancel()
         if self.phase is RunPhase.RUNNING:

@@ -18,6 +18,7 @@ from gangrun.agent.run import Run
 from gangrun.agent.shipping import Shipper
 from gangrun.agent.site import Site
 from gangrun.agent.threads import in_thread
+from gangrun.agent.warmth import Warmth
 from gangrun.model.wire import Prefetch, Prepare, RunId, RunPhase
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class Runs:
         )
         self.by_id: dict[RunId, Run] = {}
         self.folders: dict[RunId, JobFolder] = {}
+        self._warmth: dict[RunId, Warmth] = {}
         self._forgotten: dict[RunId, None] = {}
         self._building_ahead = asyncio.Lock()
 
@@ -68,7 +70,9 @@ class Runs:
         if order is None:  # ranks that nobody adopts would keep their GPUs
             await self._end_leftover(folder)
             return
-        run = self.by_id[order.run] = Run(self._site, self._shipper, job, order, self._changed)
+        run = self.by_id[order.run] = Run(
+            self._site, self._shipper, job, order, self._warmth[job.id], self._changed
+        )
         await run.attach()
         log.info("Adopted attempt %d of job %s.", order.run.attempt, order.run.job)
         self._spawn(run.see_through())
@@ -83,7 +87,9 @@ class Runs:
         gpus = set(order.grant.gpus)
         in_the_way = [run for run in self.alive if run.job is job or gpus.intersection(run.order.grant.gpus)]
         self._discard(job.attempt(order.run.attempt))
-        run = self.by_id[order.run] = Run(self._site, self._shipper, job, order, self._changed)
+        run = self.by_id[order.run] = Run(
+            self._site, self._shipper, job, order, self._warmth[job.id], self._changed
+        )
         self._spawn(run.live(in_the_way))
 
     def forget(self, run_id: RunId) -> None:
@@ -92,6 +98,9 @@ class Runs:
             return
         log.info("Attempt %d of job %s has ended.", run_id.attempt, run_id.job)
         del self.by_id[run_id]
+        run.forget()
+        if not any(other.job is run.job for other in self.by_id.values()):
+            self._warmth[run.job.id].linger()
         self._forgotten[run_id] = None
         if len(self._forgotten) > _REMEMBERED:
             del self._forgotten[next(iter(self._forgotten))]
@@ -134,12 +143,14 @@ class Runs:
 
     def _folder_of(self, run_id: RunId) -> JobFolder:
         folder = JobFolder(self._jobs_path, run_id)
+        self._warmth.setdefault(folder.id, Warmth(folder.path / "warm"))
         return self.folders.setdefault(folder.id, folder)
 
     def _drop_if_done(self, job: JobFolder) -> None:
         if not job.unwanted or any(run.job is job for run in self.by_id.values()):
             return
         del self.folders[job.id]
+        self._warmth.pop(job.id).close()
         self._site.isolation.let_go([other.path for other in self.folders.values()])
         if job.undelivered.exists() or orders.run_folders(job.path):
             log.warning("Keeping %s, as not all of it has reached the server.", job.path)

@@ -167,6 +167,8 @@ def _never_warm(spec: JobSpec, ranks: list[Plan]) -> str | None:
     argv = ranks[0].argv
     if not spec.warm or spec.start_once:
         return "warm restarts are turned off"
+    if spec.image and "GANG_IN_IMAGE" not in os.environ:
+        return "it runs in a container"
     if launchers.read(argv):
         return f"its ranks are started by {program_of(spec.command)}"
     if not _runs_python(argv):

@@ -16,9 +16,11 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from gangrun.keeper.beacon import Beacon
 from gangrun.keeper.becoming import become
 from gangrun.keeper.children import OOM_SAMPLE_S, Child, OomWatch
 from gangrun.keeper.family import STACK_SIGNAL, Family, Process
+from gangrun.keeper.forks import Forks
 from gangrun.keeper.guests import Guests
 from gangrun.keeper.output import Spool, Stream
 
@@ -37,6 +39,8 @@ class Keeper:
         self._children: dict[str, Child] = {}
         self._streams: dict[int, Stream] = {}
         self._guests = Guests(self._selector, self._spawn)
+        self._forks = Forks()
+        self._beacon = Beacon(self._selector)
         self._launched = False
         self._signalled: list[Process] | None = None
         self._kill_at: float | None = None
@@ -69,6 +73,7 @@ class Keeper:
             self._send()
             # With a full disk, stay until an agent has the status.
             if self._done and (saved or (self._agent is not None and not self._outbox)):
+                self._beacon.say_farewell()
                 return
 
     def _timeout(self) -> float:
@@ -169,7 +174,10 @@ class Keeper:
                         self._spool.limit(range(plan["rank"], plan["rank"] + plan["ranks"]), rate)
                 self._guests.open(command["plans"])
                 for plan in command["plans"]:
-                    self._spawn(plan)
+                    self._spawn(plan, self._forks if command.get("warm") and plan["ranks"] else None)
+                self._forks.dismiss()
+                if beacon := command.get("beacon"):
+                    self._beacon.light(*beacon)
             case "signal" if self._signalled is None:
                 with suppress(OSError), open("stopping", "wb"):
                     pass  # tells MPI's seats that the deaths to come are no failures
@@ -185,8 +193,8 @@ class Keeper:
                 self._told_to_end = True
                 self._begin_killing(command["patience_s"])
 
-    def _spawn(self, plan: dict[str, Any]) -> Child:
-        child = self._children[plan["name"]] = Child(plan, self._spool)
+    def _spawn(self, plan: dict[str, Any], forks: Forks | None = None) -> Child:
+        child = self._children[plan["name"]] = Child(plan, self._spool, forks)
         for descriptor, stream in child.streams.items():
             self._streams[descriptor] = stream
             self._selector.register(descriptor, selectors.EVENT_READ, self._read_output)
@@ -223,6 +231,7 @@ class Keeper:
             "done": self._done,
             "endings": {name: child.ending for name, child in self._children.items() if child.ending},
             "probed": self._probed,
+            "warm": self._launched and all(c.warm for c in self._children.values() if c.ranks),
             "unspooled": base64.b64encode(self._spool.unwritten()).decode() if self._done else "",
             "pids": {c.rank: (c.pid, c.ranks) for c in self._children.values() if c.ranks and c.pid},
         }
@@ -282,7 +291,7 @@ def main() -> None:
     """Started in the run's folder, with the number of a listening socket, and perhaps whom to become."""
     if len(sys.argv) > 3:
         become(sys.argv[3])
-    if os.fork():
+    if not Forks.given() and os.fork():
         os._exit(0)
     if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         sys.exit("The keeper cannot become a subreaper, so it could not find the job's processes.")
