@@ -72,6 +72,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     python: str | None = None
     setup: str | None = None
     env: dict[str, str] = {}
+    secrets: dict[str, str] = {}
+    """Variables whose values the server holds only encrypted, and that are masked in the job's output."""
     base_env: dict[str, str] | None = None
     """Stands in for the agent's own environment, on a private cluster."""
 
