@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from gangrun.agent import acting
+from gangrun.agent import acting, secrets
 from gangrun.agent.job_folder import JobFolder
 from gangrun.model.wire import Prepare, RunId
 
@@ -15,7 +15,7 @@ _FILE = "order"
 
 def save(order: Prepare, run_folder: Path) -> None:
     """The file is the agent's even in another account's folder, which is how `load` knows it."""
-    data = msgspec.msgpack.encode(order)
+    data = msgspec.msgpack.encode(secrets.withheld(order))
     if acting.current() is None:
         (run_folder / _FILE).write_bytes(data)
         return

@@ -15,6 +15,7 @@ from gangrun.agent.job_folder import remove
 from gangrun.agent.preparation import store_for
 from gangrun.agent.site import Site
 from gangrun.agent.threads import abandonment_check, in_thread, wait_for_event
+from gangrun.keeper.masking import Mask
 from gangrun.model.errors import UnreachableError
 from gangrun.model.files import CheckpointId, CheckpointPart, FileEntry, checkpoint_key
 from gangrun.model.wire import Prepare
@@ -159,6 +160,7 @@ class Uploads:
     def _note_failure(self, name: PartName, error: Exception) -> None:
         self._header[board.UPLOADS_MOVED_MS] = 0
         self._last_error = f"The checkpoint at step {name.step} could not be stored. {error}"
+        self._last_error = Mask(self._order.spec.secrets.values()).apply_to_text(self._last_error)
         if self._failing_since is None:
             self._failing_since = time.monotonic()
             if not (isinstance(error, UnreachableError) and self._order.spec.checkpoint_store == "server"):

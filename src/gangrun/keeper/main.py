@@ -22,6 +22,7 @@ from gangrun.keeper.children import OOM_SAMPLE_S, Child, OomWatch
 from gangrun.keeper.family import STACK_SIGNAL, Family, Process
 from gangrun.keeper.forks import Forks
 from gangrun.keeper.guests import Guests
+from gangrun.keeper.masking import Mask
 from gangrun.keeper.output import Spool, Stream
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -93,7 +94,7 @@ class Keeper:
         self._oom.sample()
         for stream in self._streams.values():
             if stream.due_at is not None and now >= stream.due_at:
-                stream.flush()
+                stream.flush(ended=False)
         if self._tethered and self._agent is None:
             self._begin_killing(_LEFTOVER_PATIENCE_S, childless)
         # A shell that died of the stop signal may have left its program saving.
@@ -186,6 +187,8 @@ class Keeper:
                 ]
             case "tether":
                 self._tethered = True
+            case "mask":
+                self._spool.mask = Mask(command["secrets"])
             case "stacks":
                 self._ask_for_stacks(command["serial"])
             case "end":
