@@ -47,7 +47,9 @@ class Lab(Cluster):
 
     def of(self, user):
         """The variables of that user's shell."""
-        return {"USER": user, "LOGNAME": user}
+        if user not in self._tokens:
+            self._tokens[user] = self._connection.call("POST", "/v1/tokens", {"name": user, "role": "user"})
+        return {"GANG_TOKEN": self._tokens[user]["token"]}
 
     def run(self, user, *words, check=True):
         return self.gang("run", *words, env=self.of(user), check=check)
@@ -71,6 +73,19 @@ def lab(tmp_path_factory):
 def test_a_job_runs_as_its_submitter_with_their_groups_and_home(lab):
     assert lab.who("ada") == [[ADA] * 3, ADA, [ADA, VISION], str(lab.root / "ada"), "ada"]
     assert lab.who("bo") == [[BO] * 3, BO, [BO], str(lab.root / "bo"), "bo"]
+
+
+def test_the_policy_maps_a_user_to_an_account_but_never_to_root(lab):
+    def refusal():
+        said = lab.run("cy", "--retries", "0", "true", check=False)
+        assert said.returncode != 0
+        return " ".join(said.stderr.split())
+
+    assert "no such Unix account" in refusal()
+    lab.gang("policy", "set", "users.cy.account", "root")
+    assert "since it is root" in refusal()
+    lab.gang("policy", "set", "users.cy.account", "bo")
+    assert lab.who("cy")[0] == [BO] * 3
 
 
 def test_one_account_can_serve_everybody_and_gets_a_home_if_it_has_none(lab):
