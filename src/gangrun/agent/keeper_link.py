@@ -60,6 +60,8 @@ class Status(msgspec.Struct):
     probed: Probed = msgspec.field(default_factory=Probed)
     pids: dict[int, tuple[int, int]] = {}
     """By its first rank: each process that was launched, and how many ranks it holds."""
+    container_pid: int = 0
+    """Of its container's first process, once that is up."""
     warm: bool = False
     """Its ranks are forks of a warm parent."""
 
@@ -72,6 +74,10 @@ class Plan(msgspec.Struct, kw_only=True):
     rank: int = -1
     ranks: int = 0
     """How many ranks it is or starts; none for a step of the set-up."""
+    quiet: bool = False
+    """Its output goes to its ending, and not to the log."""
+    holds: bool = False
+    """It runs the container."""
 
 
 def own_python(code: str) -> tuple[list[str], dict[str, str]]:

@@ -53,12 +53,16 @@ class Workplace:
         self.workdir = Path(spec.workdir) if spec.workdir else job.work
         self.python = ""
 
-    async def fetch_code(self) -> None:
-        site, snapshot = self._site, self._spec.snapshot
+    async def _fetch_payload(self) -> None:
+        site = self._site
         if payload := self._spec.payload:
             await site.patiently(
                 lambda: in_thread(self._job.unpack_payload, site.connection, payload, site.blob_cache)
             )
+
+    async def fetch_code(self) -> None:
+        site, snapshot = self._site, self._spec.snapshot
+        await self._fetch_payload()
         if self._spec.workdir is not None:
             if not await in_thread(self.workdir.is_dir):
                 raise InvalidError(
@@ -106,7 +110,7 @@ class Workplace:
             run_folder=str(self._folder),
             python=self.python,
             workdir=str(self.workdir),
-            gpus=order.grant.gpus,
+            gpus=self._gpus(order),
             env=common,
         )
         common |= lending.lend_patches(planning.patches(framework), self._folder)
@@ -142,9 +146,9 @@ class Workplace:
 
     def _job_variables(self, order: Prepare) -> dict[str, str]:
         env = self._builder().env
-        activate(env, self.python)
+        self._activate(env)
         grant, output = order.grant, str(self._job.output)
-        env |= planning.job_variables(order.run, grant.node, order.node_rank, grant.gpus, output)
+        env |= planning.job_variables(order.run, grant.node, order.node_rank, self._gpus(order), output)
         if self._spec.snapshot:
             env["GANG_CODE_DIGEST"] = self._spec.snapshot
         if self._spec.payload:
@@ -153,11 +157,19 @@ class Workplace:
             env["GANG_ARRAY_INDEX"] = str(order.array_index)
         return env
 
+    def _inherited(self) -> dict[str, str]:
+        return self._site.inherited(self._spec)
+
+    def _activate(self, env: dict[str, str]) -> None:
+        activate(env, self.python)
+
+    def _gpus(self, order: Prepare) -> list[str]:
+        """As the job's processes know them."""
+        return order.grant.gpus
+
     def _builder(self) -> Builder:
         own = {MARKER: str(self._folder), "PWD": str(self.workdir)}
-        return Builder(
-            self.workdir, self._site.inherited(self._spec) | self._spec.env | own, self._say, self._run
-        )
+        return Builder(self.workdir, self._inherited() | self._spec.env | own, self._say, self._run)
 
     async def _run(self, what: str, argv: list[str], env: dict[str, str]) -> None:
         ending = await self._keeper.run(

@@ -14,7 +14,7 @@ from gangrun.model.errors import DamagedError, GangError
 from gangrun.model.files import CheckpointId
 from gangrun.model.job import Layout
 from gangrun.model.spec import SERVER_STORE
-from gangrun.model.wire import Dialled, Offer, Prepare, Probe, Start
+from gangrun.model.wire import Address, Dialled, Offer, Prepare, Probe, Start
 
 
 class Readiness:
@@ -66,6 +66,8 @@ class Readiness:
         self._held = self._site.ports.hold(self._order.grant.procs + 2, self._order.used_ports)
         master_port, probe_port, *rank_ports = (holder.getsockname()[1] for holder in self._held)
         addresses = await answerer.listen(addresses, probe_port)
+        if addresses and (advertised := self._site.settings.advertise):
+            addresses = [Address(advertised, addresses[0].interface)]
         if not addresses:
             raise GangError(f"It cannot listen on port {probe_port} of any of its addresses.")
         return Offer(addresses, probe_port, master_port, rank_ports)

@@ -21,6 +21,11 @@ class AgentSettings:
     interfaces: tuple[str, ...] = ()
     """Shell-style patterns; none means all."""
     ports: range | None = None
+    advertise: str | None = None
+    """An address that forwards `ports` to it, which it offers in place of its own."""
+    container_runtime: str | None = None
+    in_image: bool = False
+    """An engine runs it in its job's image, so it starts no container."""
     run_as: str | None = None
     """A Unix account for all jobs, or `submitter`. None: the agent's own."""
     health_check: str | None = None

@@ -30,6 +30,8 @@ class Site:
         self.isolation = Isolation(settings)
         self.isolation.check()
         self._environments: dict[Path, Environments] = {}
+        self.refused_by_runtime: dict[tuple[str, int], set[str]] = {}
+        """By container runtime and account: what containers must do without."""
         self.online = asyncio.Event()
         """Set while the control connection is up."""
 

@@ -23,6 +23,7 @@ def order_prepare(cluster: Cluster, gang: Gang, names: list[str]) -> None:
             first_rank=gang.first_ranks[node_rank],
             grant=gang.attempt.grants[node_rank],
             store_prefix=job.store_prefix,
+            containers=cluster.policy.queue(job.spec.queue).containers,
             submitter=cluster.submitter(job),
             log_bytes_per_s=cluster.policy.limits.log_rate * 2**20,
             array_index=job.array.index if job.array else None,

@@ -43,6 +43,7 @@ class Child:
         self.rank: int = plan["rank"]
         self.ranks: int = plan["ranks"]
         self.pid: int | None = None
+        self._quiet: bool = plan.get("quiet", False)
         self.ending: dict[str, Any] | None = None
         self._tails: dict[int, Tail] = {}
         self.streams: dict[int, Stream] = {}
@@ -52,7 +53,9 @@ class Child:
         for kind in (spool.STDOUT, spool.STDERR):
             read_end, write_end = os.pipe()
             os.set_blocking(read_end, False)
-            self.streams[read_end] = Stream(sink, kind, self.rank, tagged, self._tails)
+            self.streams[read_end] = Stream(
+                None if self._quiet else sink, kind, self.rank, tagged, self._tails
+            )
             write_ends.append(write_end)
         self._process: subprocess.Popen[bytes] | None = None
         try:
@@ -65,7 +68,7 @@ class Child:
                 plan["argv"],
                 env=plan["env"],
                 cwd=plan["cwd"],
-                stdin=subprocess.DEVNULL,
+                stdin=plan.get("stdin", subprocess.DEVNULL),
                 stdout=write_ends[0],
                 stderr=write_ends[1],
                 start_new_session=True,
@@ -77,6 +80,8 @@ class Child:
         finally:
             for write_end in write_ends:
                 os.close(write_end)
+            if "stdin" in plan:
+                os.close(plan["stdin"])
 
     def record_end(self, code: int, *, by_keeper: bool, oom: OomWatch) -> None:
         """`code` is negative for a signal."""
@@ -95,5 +100,5 @@ class Child:
             "at": time.monotonic(),
             "by_keeper": by_keeper,
             "oom": code != 0 and oom.struck_lately(),  # any status: a launcher hides its worker's
-            "tails": tails if code else {},
+            "tails": tails if code or self._quiet else {},
         }

@@ -88,7 +88,7 @@ class Stream:
     """One pipe of one process."""
 
     def __init__(
-        self, sink: Spool, stream: int, rank: int, tagged_ranks: int, tails: dict[int, Tail]
+        self, sink: Spool | None, stream: int, rank: int, tagged_ranks: int, tails: dict[int, Tail]
     ) -> None:
         """With `tagged_ranks`, a launcher prefixes each line with the local rank that printed it.
 
@@ -140,7 +140,8 @@ class Stream:
 
     def _store(self, local_rank: int, lines: bytes) -> None:
         if lines:
-            self._sink.add(self._rank + max(local_rank, 0), self._stream, lines)
+            if self._sink:
+                self._sink.add(self._rank + max(local_rank, 0), self._stream, lines)
             self._tails.setdefault(local_rank, Tail()).add(lines)
 
 

@@ -8,6 +8,7 @@ from enum import IntEnum, StrEnum
 
 from msgspec import Struct
 
+from gangrun.model.containers import ContainerPolicy
 from gangrun.model.files import Checkpoint, CheckpointId, CheckpointPart, Prune
 from gangrun.model.job import Cause, Layout
 from gangrun.model.node import Grant, Health, NodeFacts
@@ -191,6 +192,7 @@ class Prepare(Message, frozen=True, kw_only=True):
     first_rank: int
     grant: Grant
     store_prefix: str
+    containers: ContainerPolicy = ContainerPolicy()
     submitter: Submitter = Submitter()
     log_bytes_per_s: float | None = None
     array_index: int | None = None
