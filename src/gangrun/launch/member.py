@@ -21,7 +21,7 @@ from gangrun.model.spec import JobSpec
 
 FAREWELL_S = 20.0
 """Once a launch is bound to fail: how long a node stays so that others hear why."""
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG)
 _RETURN_S = 30.0
 _ECHO_S = 0.5
 _OWN_FIELDS = ("command", "workdir", "python", "setup", "env", "base_env")
