@@ -12,10 +12,11 @@ import msgspec
 
 from gangrun.agent import autopsy, orders, progress, remote_shell, uploads, witness
 from gangrun.agent.acting import acting
+from gangrun.agent.in_image import workplace_for
 from gangrun.agent.job_folder import JobFolder
 from gangrun.agent.keeper_link import KeeperLink
 from gangrun.agent.points import PointShipper
-from gangrun.agent.preparation import SetupError, Workplace
+from gangrun.agent.preparation import SetupError
 from gangrun.agent.readiness import Readiness
 from gangrun.agent.resources import Sampler
 from gangrun.agent.shipping import Shipper
@@ -207,7 +208,9 @@ class Run:
                 await other.exited.wait()
             await cancel(self.job.collecting)  # this run's own collection will cover it
             self.job.undelivered.touch()
-            workplace = Workplace(self._site, order.spec, self.job, self.folder, self._keeper, self._narrate)
+            workplace = workplace_for(
+                self._site, order.spec, self.job, self.folder, self._keeper, self._narrate
+            )
             layout = await self._readiness.reach(workplace)
             board = Board.create(str(self.folder), order.first_rank, order.grant.procs)
             plans = workplace.plans(order, layout)

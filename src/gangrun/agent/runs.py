@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from gangrun.agent import accounts, orders
 from gangrun.agent.acting import acting
+from gangrun.agent.in_image import workplace_for
 from gangrun.agent.job_folder import JobFolder, remove
 from gangrun.agent.keeper_link import KeeperLink
-from gangrun.agent.preparation import Workplace
 from gangrun.agent.run import Run
 from gangrun.agent.shipping import Shipper
 from gangrun.agent.site import Site
@@ -124,7 +124,7 @@ class Runs:
             try:
                 with acting(await self._site.isolation.admit(order.submitter, job.path)):
                     await keeper.start()
-                    await Workplace(self._site, order.spec, job, job.path, keeper, _nothing).build_ahead()
+                    await workplace_for(self._site, order.spec, job, job.path, keeper, _nothing).build_ahead()
             except Exception as error:  # one job's odd pyproject.toml must not end the agent
                 log.info(
                     "Could not build ahead for job %s, which will try for itself: %s", order.run.job, error
