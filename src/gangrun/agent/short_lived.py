@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 from contextlib import suppress
+from typing import Any
 
 from gangrun.agent import warden
 from gangrun.agent.agent import Agent, serve
@@ -19,7 +20,8 @@ async def serve_one_job(settings: AgentSettings, alone_s: float) -> None:
     loop, leave = asyncio.get_running_loop(), asyncio.Event()
     ready: asyncio.Future[Agent] = loop.create_future()
     serving = asyncio.create_task(serve(settings, leave, ready))
-    await asyncio.wait([serving, ready], return_when=asyncio.FIRST_COMPLETED)
+    starting: list[asyncio.Future[Any]] = [serving, ready]
+    await asyncio.wait(starting, return_when=asyncio.FIRST_COMPLETED)
     if serving.done():
         return serving.result()
     agent = ready.result()

@@ -57,6 +57,7 @@ if TYPE_CHECKING:
 @click.option("--request", hidden=True, help="The key of the request for which an engine starts it.")
 @click.option("--index-from", hidden=True, default="", help="The variable that holds its index there.")
 @click.option("--alone", hidden=True, type=duration, default="15m", help="How long it outlives the server.")
+@click.option("--in-image", hidden=True, is_flag=True, help="The engine has put it in the job's image.")
 @server_options
 def agent(
     data: Path | None,
@@ -74,6 +75,7 @@ def agent(
     request: str | None,
     index_from: str,
     alone: float,
+    in_image: bool,
 ) -> None:
     """Offer this machine to a cluster as a node.
 
@@ -115,6 +117,7 @@ def agent(
         interfaces=_items(interfaces),
         ports=None if ports is None else _port_range(ports),
         run_as=run_as or (SUBMITTER if os.geteuid() == 0 and request is None else None),
+        own_fields={"image": None, "mounts": []} if in_image else {},
         health_check=health_check,
         health_interval_s=max(0.1, health_interval),
     )

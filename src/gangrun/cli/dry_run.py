@@ -1,11 +1,15 @@
 """`gang run --dry-run`."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping
 
 from gangrun.cli import output
+from gangrun.cli.context import client_of, configured_login
 from gangrun.client.dry_run import Process, preview
+from gangrun.client.settings import user_name
+from gangrun.model.errors import DeniedError, UnreachableError
 from gangrun.model.spec import JobSpec
 from gangrun.model.units import count
 
@@ -32,6 +36,22 @@ def show(spec: JobSpec) -> None:
         _show_variables({name: value for name, value in process.env.items() if name not in common})
     if left_out := spec.max_nodes - len({process.node_rank for process in processes}):
         output.say(f"\nThe other {count(left_out, 'node')} are not shown.")
+    _show_engine_request(spec)
+
+
+def _show_engine_request(spec: JobSpec) -> None:
+    if (login := configured_login()) is None:
+        return
+    client = client_of(login)
+    try:
+        if client.policy().queue(spec.queue).engine is None:
+            return
+        request = client.engine_request(spec, user_name(os.environ))
+    except (UnreachableError, DeniedError) as error:
+        output.warn(f"If queue {spec.queue} has an engine, its request is not shown. {error}")
+        return
+    output.say(f"\nThe server would ask {request.engine} for {count(spec.min_nodes, 'node')}:\n")
+    output.say(request.text.rstrip("\n"))
 
 
 def _title(process: Process) -> str:

@@ -1,11 +1,13 @@
 """`gang queues`."""
 
 import click
+from msgspec.structs import replace
 
 from gangrun.cli import output
 from gangrun.cli.context import existing_client, json_option, server_options
 from gangrun.cli.nodes import NO_CLUSTER
 from gangrun.client.policy_file import changed_settings
+from gangrun.model.api import QueueView
 
 
 @click.command()
@@ -26,14 +28,23 @@ def queues(as_json: bool) -> None:
         rows = [
             (
                 queue.name,
-                f"{queue.ready_nodes}/{queue.nodes}",
+                f"{queue.ready_nodes}/{queue.nodes + queue.asked_nodes}",
                 f"{queue.free_gpus}/{queue.gpus}" if queue.gpus else "-",
                 queue.running,
                 queue.queued,
-                ", ".join(changed_settings(queue.policy)),
+                _rules(queue),
             )
             for queue in found
         ]
         output.print_table(("NAME", "READY NODES", "FREE GPUS", "RUNNING", "QUEUED", "POLICY"), rows)
+        for queue in found:
+            if queue.problem:
+                output.warn(f"Queue {queue.name} cannot use {queue.engine}: {queue.problem}")
     else:
         output.aside("No queues yet: `gang agent --queue NAME` makes one." if client else NO_CLUSTER)
+
+
+def _rules(queue: QueueView) -> str:
+    """An engine's settings can fill pages: `gang policy` has them."""
+    rules = changed_settings(replace(queue.policy, engine=None))
+    return ", ".join([f"engine={queue.engine}", *rules] if queue.engine else rules)

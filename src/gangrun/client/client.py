@@ -80,6 +80,10 @@ class Client:
         body = api.Submission(spec=spec, user=user, array=array, hold=hold, key=os.urandom(16).hex())
         return self._submit("/v1/jobs", {**msgspec.structs.asdict(body), "spec": _chosen_fields(spec)})
 
+    def engine_request(self, spec: JobSpec, user: str) -> api.EngineRequest:
+        body = {"spec": _chosen_fields(msgspec.structs.replace(spec, env={}, secrets={})), "user": user}
+        return self.connection.call("POST", "/v1/jobs/dry-run", body, into=api.EngineRequest)
+
     def rerun(self, job: str, user: str, changes: dict[str, Any]) -> api.Submitted:
         body = api.Rerun(user=user, changes=changes, key=os.urandom(16).hex())
         return self._submit(_job(job, "/rerun"), body)

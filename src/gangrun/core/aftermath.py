@@ -25,9 +25,7 @@ def end_attempt(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
     stop = attempt.stop
     finished = sum(exited.exit.kind is ExitKind.OK for exited in gang.exits.values()) == gang.world_size
     # An engine may signal the ranks themselves, so how they ended says nothing.
-    evicted = (
-        getattr(attempt, "engine", None) is not None and stop is not None and stop.kind is StopKind.PREEMPTED
-    )
+    evicted = attempt.engine is not None and stop is not None and stop.kind is StopKind.PREEMPTED
     if job.outcome is JobState.CANCELLED:
         attempt.reason = job.reason = "cancelled"
         attempt.cause = verdict.judge(gang) if attempt.broke else None

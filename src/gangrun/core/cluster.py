@@ -128,7 +128,7 @@ class Cluster:
     def on_engine(self, job: Job) -> bool:
         """A queue can gain or lose its engine while a job runs."""
         attempt = job.active
-        return getattr(attempt or self.policy.queue(job.spec.queue), "engine", None) is not None
+        return (attempt or self.policy.queue(job.spec.queue)).engine is not None
 
     def touch(self, node: LiveNode) -> None:
         """The node changed in a way that is not stored."""

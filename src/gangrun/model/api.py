@@ -188,6 +188,18 @@ class QueueView(Struct, frozen=True, kw_only=True):
     running: int
     queued: int
     policy: QueuePolicy
+    engine: str | None = None
+    asked_nodes: int = 0
+    """Of its engine, and not yet joined."""
+    problem: str | None = None
+    """Why its engine cannot be used."""
+
+
+class EngineRequest(Struct, frozen=True):
+    """What a queue's engine would be sent for a job."""
+
+    engine: str
+    text: str
 
 
 class UsageRow(Struct, frozen=True, kw_only=True):

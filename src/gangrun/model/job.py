@@ -117,6 +117,8 @@ class Attempt(Struct, kw_only=True):
     created_at: float
     passed: list[str] = []
     """Waiting jobs that it started ahead of. If there are any, it is a loan, which they can recall."""
+    engine: str | None = None
+    """The kind of engine that its nodes are from."""
     phase: Phase = Phase.PREPARING
     started_at: float | None = None
     ended_at: float | None = None
@@ -200,6 +202,8 @@ class Job(Struct, kw_only=True):
     restarting: bool = False
     """Its gang broke or is growing: it has first call on the nodes that it just left."""
     evictions: int = 0
+    requests: int = 0
+    """How many it has made of engines."""
     revivals: int = 0
     """How often it was resumed after it had ended."""
     requeued_at: float | None = None

@@ -111,6 +111,7 @@ class Server:
         cleanup.callback(engines.stop)
         services = Services(
             settings=settings,
+            url=self.url,
             ca=ca if settings.tls and settings.certificate is None else None,
             tokens=tokens,
             job_tokens=job_tokens,

@@ -27,6 +27,7 @@ from gangrun.transport.stores.folder import FolderStore
 @dataclass(frozen=True, kw_only=True)
 class Services:
     settings: ServerSettings
+    url: str
     ca: str | None
     """The certificate of the cluster's CA, if the server's own comes from it."""
     tokens: Tokens

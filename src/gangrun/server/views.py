@@ -9,7 +9,6 @@ from gangrun.core.core import Core
 from gangrun.model.api import AttemptView, CheckpointView, JobSummary, JobView, NodeView, QueueView
 from gangrun.model.job import Job, JobState
 from gangrun.model.node import NodeStatus
-from gangrun.model.policy import QueuePolicy
 
 HIDDEN = "***"
 
@@ -108,6 +107,10 @@ def node_view(node: LiveNode) -> NodeView:
 def queue_views(core: Core) -> list[QueueView]:
     cluster = core.cluster
     jobs = Counter((job.spec.queue, job.state) for job in cluster.jobs.values())
+    asked: Counter[str] = Counter()
+    for live in cluster.allocations.values():
+        if not live.record.released:
+            asked[live.record.queue] += len(set(live.kept) - live.joined)
     members: dict[str, list[LiveNode]] = {}
     for node in cluster.nodes.values():
         for queue in set(node.record.facts.queues):
@@ -121,7 +124,10 @@ def queue_views(core: Core) -> list[QueueView]:
             free_gpus=sum(len(node.free_gpus) for node in nodes if node.ready),
             running=jobs[name, JobState.RUNNING],
             queued=jobs[name, JobState.QUEUED],
-            policy=cluster.policy.queues.get(name) or QueuePolicy(),
+            policy=(policy := cluster.policy.queue(name)),
+            engine=policy.engine.kind if policy.engine else None,
+            asked_nodes=asked[name],
+            problem=core.dispatcher.problem_of(name),
         )
         for name in sorted({*core.scheduler.queue_names(), *(queue for queue, _ in jobs)})
     ]

@@ -7,14 +7,15 @@ from litestar import post
 from litestar.params import JSONBody
 from msgspec.structs import replace
 
-from gangrun.model.api import Rerun, Submission, Submitted
-from gangrun.model.errors import ConflictError
+from gangrun.model.api import EngineRequest, Rerun, Submission, Submitted
+from gangrun.model.errors import ConflictError, NotFoundError
 from gangrun.model.spec import ArraySpec, JobSpec
 from gangrun.server.api import auditing
 from gangrun.server.api.access import FOR_OWNER, FOR_USERS, caller_of, require_owner
 from gangrun.server.api.requests import Call, JobId, convert, services_of
 from gangrun.server.batch import Batch, no_such_job
 from gangrun.server.db import history
+from gangrun.server.engines.requests import rehearse
 from gangrun.server.threads import in_thread
 
 
@@ -39,6 +40,17 @@ async def rerun(request: Call, job_id: JobId, data: JSONBody[Rerun]) -> Submitte
     return await _submit(request, Submission(spec=spec, user=data.user, array=array, key=data.key))
 
 
+@post("/jobs/dry-run", status_code=200, opt=FOR_USERS | auditing.UNAUDITED)
+async def dry_run(request: Call, data: JSONBody[Submission]) -> EngineRequest:
+    """What the engine of the job's queue would be sent. Nothing is submitted."""
+    services, user = services_of(request), caller_of(request).acting_as(data.user)
+    core = services.writer.core
+    spec, _ = core.scheduler.admit(data.spec, user)
+    if core.cluster.policy.queue(spec.queue).engine is None:
+        raise NotFoundError(f"Queue {spec.queue} has no engine: its nodes are agents that stay.")
+    return await in_thread(rehearse, core.cluster.policy, spec, user, services.url)
+
+
 async def _submit(request: Call, submission: Submission) -> Submitted:
     user, spec = caller_of(request).acting_as(submission.user), submission.spec
     detail = f"{spec.name!r} for {user} in {spec.queue}, priority {spec.priority}"
@@ -57,6 +69,8 @@ async def _admit(request: Call, submission: Submission) -> Submitted:
         return earlier
     for folder in filter(None, (spec.snapshot, spec.payload)):
         await in_thread(services.blobs.check_snapshot, folder, services.settings.max_snapshot_bytes)
+    if (policy := services.writer.core.cluster.policy).queue(spec.queue).engine:
+        await in_thread(rehearse, policy, spec, submission.user, services.url)
     await services.before_submit(spec)
 
     def enter(batch: Batch) -> Submitted:
@@ -76,4 +90,4 @@ def _changed(spec: JobSpec, changes: dict[str, Any]) -> JobSpec:
     return convert(fields, JobSpec)
 
 
-ROUTES = [submit, rerun]
+ROUTES = [submit, rerun, dry_run]

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from gangrun.engines import Engine, Request
 from gangrun.engines.registry import make_engine
 from gangrun.model.allocation import request_key
+from gangrun.model.api import EngineRequest
 from gangrun.model.policy import EnginePolicy, Policy
 from gangrun.model.spec import JobSpec
 
@@ -32,6 +33,7 @@ def compose(
         *("agent", "--queue", spec.queue, "--request", key, "--index-from", engine.index_variable),
         *("--alone", f"{settings.alone_s:.3f}".rstrip("0").rstrip(".") + "s"),
         *(("--gpus", "none") if spec.gpus == 0 else ()),
+        *(("--in-image",) if engine.runs_image else ()),
         *settings.agent_options,
     ]
     overhead_s = policy.timeouts.prepare_s + spec.grace_s
@@ -47,15 +49,14 @@ def compose(
         secrets={"GANG_TOKEN": token},
         job=job,
         user=user,
-        spec=replace(spec, env={}, base_env=None),
+        spec=replace(spec, env={}, secrets={}, base_env=None),
     )
 
 
-def rehearse(policy: Policy, spec: JobSpec, user: str, url: str) -> str | None:
-    """What the job's engine would be sent, if its queue has one. Raises InvalidError if it would refuse."""
+def rehearse(policy: Policy, spec: JobSpec, user: str, url: str) -> EngineRequest:
+    """What the job's engine would be sent. Raises InvalidError if it would refuse."""
     settings = policy.queue(spec.queue).engine
-    if settings is None:
-        return None
+    assert settings is not None
     engine = make_engine(spec.queue, settings)
     request = compose(
         engine,
@@ -69,4 +70,4 @@ def rehearse(policy: Policy, spec: JobSpec, user: str, url: str) -> str | None:
         url=url,
         token=_STAND_IN,
     )
-    return engine.describe(request)
+    return EngineRequest(settings.kind, engine.describe(request))
