@@ -49,10 +49,11 @@ def job_summary(core: Core, job: Job, now: float, *, brief: bool = True) -> JobS
 
 def job_view(core: Core, job: Job, now: float) -> JobView:
     spec = job.spec
+    env, secrets = dict.fromkeys(spec.env, HIDDEN), dict.fromkeys(spec.secrets, HIDDEN)
     base_env = None if spec.base_env is None else dict.fromkeys(spec.base_env, HIDDEN)
     return JobView(
         **asdict(job_summary(core, job, now, brief=False)),
-        spec=replace(spec, env=dict.fromkeys(spec.env, HIDDEN), base_env=base_env),
+        spec=replace(spec, env=env, secrets=secrets, base_env=base_env),
         cause=job.cause,
         pause=None if job.state.final else job.pause,
         attempts=[
