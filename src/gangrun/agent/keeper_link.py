@@ -14,6 +14,7 @@ import msgspec
 
 import gangrun
 from gangrun.agent import acting
+from gangrun.agent.nursery_link import NurseryLink
 from gangrun.agent.sockets import short_path
 from gangrun.agent.threads import in_thread
 from gangrun.keeper import family
@@ -21,9 +22,7 @@ from gangrun.model.errors import GangError
 
 MARKER = "GANG_RUN_DIR"
 """Every process of a run inherits it, which finds them even if their keeper is killed."""
-_BOOT = (
-    "import sys; sys.path.append(sys.argv[2]); from gangrun.keeper.main import main; main()  # gang keeper"
-)
+_BOOT = "import sys; sys.path.append(sys.argv[2]); from gangrun.keeper.{} import main; main()  # gang keeper"
 _LONGEST_STATUS = 1 << 27
 HOME = str(Path(gangrun.__file__).parent.parent)
 Fork = Callable[[dict[str, object], list[int]], Awaitable[bool]]
@@ -94,6 +93,9 @@ def whom_to_become(cgroups: Sequence[Path]) -> list[bytes]:
     return [msgspec.json.encode(ids | {"cgroups": list(map(str, cgroups))})]
 
 
+_nursery = NurseryLink(*own_python(_BOOT.format("nursery")), HOME)
+
+
 class KeeperLink:
     def __init__(self, folder: Path, on_status: Callable[[], None], on_output: Callable[[], None]) -> None:
         self._folder, self._on_status, self._on_output = folder, on_status, on_output
@@ -107,30 +109,18 @@ class KeeperLink:
 
     async def start(self, cgroups: Sequence[Path] = (), fork: Fork | None = None) -> None:
         """It runs as the account that the caller acts as. `fork` is tried first."""
-        argv, env = own_python(_BOOT)
-        process = None
+        argv, env = own_python(_BOOT.format("main"))
         with socket.socket(socket.AF_UNIX) as listener, (self._folder / "keeper.log").open("ab") as log:
             with short_path(self._folder / "keeper.sock") as address:
                 listener.bind(address)
             listener.listen()
             request: dict[str, object] = {"argv": [*argv, None, HOME], "env": env, "cwd": str(self._folder)}
-            if not (fork and await fork(request, [listener.fileno(), log.fileno()])):
-                process = await asyncio.create_subprocess_exec(
-                    *argv,
-                    str(listener.fileno()),
-                    HOME,
-                    *whom_to_become(cgroups),
-                    cwd=self._folder,
-                    env=env,
-                    stdin=asyncio.subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=[listener.fileno()],
-                    start_new_session=True,
-                )
+            descriptors = [listener.fileno(), log.fileno()]
+            if not (fork and await fork(request, descriptors)):
+                become = b"".join(whom_to_become(cgroups)).decode()
+                order = msgspec.json.encode({"folder": str(self._folder), "become": become})
+                _nursery.order(order, descriptors)
         await self.attach()
-        if process:
-            await process.wait()
 
     async def attach(self) -> None:
         """To a keeper that may have been started by an earlier agent, and may be gone."""

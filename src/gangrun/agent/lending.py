@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 from collections.abc import Mapping
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,10 +33,17 @@ def lend(data: Path) -> Path:
 
 def lend_patches(patches: Mapping[str, str], run_folder: Path) -> dict[str, str]:
     """Puts a framework's patches where `worker/startup.py` looks. Returns the variables that tell it to."""
+    folder = run_folder / "patches"
+    folder.mkdir(exist_ok=True)
     for library, patch in patches.items():
-        spec = find_spec(patch)
-        if spec is None or spec.origin is None:
-            raise GangError(f"the framework's module {patch} is missing on this node: reinstall its package")
-        (run_folder / "patches").mkdir(exist_ok=True)
-        shutil.copyfile(spec.origin, run_folder / "patches" / f"{library}.py")
+        with open(f"{folder}/{library}.py", "wb") as file:
+            file.write(_source_of(patch))
     return {"GANG_PATCHES": ",".join(patches)}
+
+
+@cache
+def _source_of(module: str) -> bytes:
+    spec = find_spec(module)
+    if spec is None or spec.origin is None:
+        raise GangError(f"the framework's module {module} is missing on this node: reinstall its package")
+    return Path(spec.origin).read_bytes()

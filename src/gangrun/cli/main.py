@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when it runs, so that `gang ps` stays quick."""
 
+import gc
 import importlib
 import io
 import os
@@ -99,6 +100,8 @@ def gang() -> None:
 
 
 def main() -> None:
+    # By default, collections take a tenth of a short command's time, and of a busy server's.
+    gc.set_threshold(20_000)
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # Closed, as by `>&-`.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
@@ -111,6 +114,7 @@ def main() -> None:
             stream.flush()
         except OSError:  # Python flushes again as it exits, and would complain.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    gc.freeze()  # Python collects once more as it exits.
     sys.exit(status)
 
 

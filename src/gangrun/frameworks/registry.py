@@ -1,7 +1,10 @@
 """The frameworks that there are: the built-in ones, and those that other packages add."""
 
-import difflib
+import os
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
 from pkgutil import resolve_name
 
 from gangrun.frameworks.launch import Framework
@@ -37,6 +40,8 @@ def find(name: str | None) -> Framework:
         return _load(name, f"{__package__}.{_BUILT_IN[name]}")
     homes = _homes()
     if name not in homes:
+        import difflib
+
         close = difflib.get_close_matches(name, homes, n=1)
         way_out = f"choose from {', '.join(sorted(homes))}, or install the package that adds it."
         hint = f"did you mean {close[0]!r}?" if close else way_out
@@ -55,11 +60,42 @@ def usable() -> Iterator[tuple[str, Framework]]:
 
 
 def _homes() -> dict[str, str]:
+    # Added ones come first, as they tend to build on a built-in one.
+    added = _added(tuple((folder, _changed_at(folder)) for folder in sys.path))
+    return added | {name: f"{__package__}.{home}" for name, home in _BUILT_IN.items()}
+
+
+def _changed_at(folder: str) -> int | None:
+    try:
+        return os.stat(folder or ".").st_mtime_ns
+    except OSError:
+        return None
+
+
+@lru_cache(maxsize=1)
+def _added(path: tuple[tuple[str, int | None], ...]) -> dict[str, str]:
+    """Looked for again once a folder on the path has changed, as installing a package changes one."""
+    if not any(_may_add(folder or ".") for folder, changed_at in path if changed_at is not None):
+        return {}
     from importlib.metadata import entry_points
 
-    # Added ones come first, as they tend to build on a built-in one.
-    added = {p.name: p.value for p in entry_points(group=ENTRY_POINTS) if p.name not in _BUILT_IN}
-    return dict(sorted(added.items())) | {name: f"{__package__}.{home}" for name, home in _BUILT_IN.items()}
+    return dict(
+        sorted((p.name, p.value) for p in entry_points(group=ENTRY_POINTS) if p.name not in _BUILT_IN)
+    )
+
+
+def _may_add(folder: str) -> bool:
+    """Asking importlib.metadata would be a fifth of all that `gang run` takes."""
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return True  # an archive, perhaps
+    for name in names:
+        if name.lower().endswith((".dist-info", "egg-info")):
+            with suppress(OSError), open(f"{folder}/{name}/entry_points.txt", "rb") as file:
+                if ENTRY_POINTS.encode() in file.read():
+                    return True
+    return False
 
 
 def _load(name: str, home: str) -> Framework:

@@ -11,10 +11,8 @@ import selectors
 import signal
 import socket
 import subprocess
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from gangrun.keeper.children import Child
@@ -25,14 +23,14 @@ _MARKER = "GANG_EXEC_ID"
 _CANNOT_RUN = 127
 
 
-@dataclass
 class _Caller:
-    link: socket.socket
-    inbox: bytes = b""
-    descriptors: list[int] = field(default_factory=list)
-    marker: str = field(default_factory=lambda: uuid.uuid4().hex)
-    process: "subprocess.Popen[bytes] | None" = None
-    detached: Child | None = None
+    def __init__(self, link: socket.socket) -> None:
+        self.link = link
+        self.inbox = b""
+        self.descriptors: list[int] = []
+        self.marker = os.urandom(16).hex()
+        self.process: subprocess.Popen[bytes] | None = None
+        self.detached: Child | None = None
 
 
 class Guests:

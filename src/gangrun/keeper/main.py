@@ -4,7 +4,7 @@ Commands and statuses are lines of JSON on a Unix socket; an empty line says tha
 agent may be a newer release than the keeper that it finds, so fields are only ever added.
 """
 
-import base64
+import binascii
 import ctypes
 import json
 import os
@@ -17,7 +17,6 @@ from contextlib import suppress
 from typing import Any
 
 from gangrun.keeper.beacon import Beacon
-from gangrun.keeper.becoming import become
 from gangrun.keeper.children import OOM_SAMPLE_S, Child, OomWatch
 from gangrun.keeper.family import STACK_SIGNAL, Family, Process
 from gangrun.keeper.forks import Forks
@@ -30,6 +29,7 @@ _LEFTOVER_PATIENCE_S = 2.0
 _LOOK_AGAIN_S = 0.05
 _READ_BYTES = 1 << 16
 _CANNOT_RUN = 127
+_prctl = ctypes.CDLL(None).prctl
 
 
 class Keeper:
@@ -228,6 +228,7 @@ class Keeper:
 
     def _publish(self) -> bool:
         """Returns whether the status is on disk."""
+        unspooled = self._spool.unwritten() if self._done else b""
         status = {
             "launched": self._launched,
             "signalled": bool(self._signalled),
@@ -235,7 +236,7 @@ class Keeper:
             "endings": {name: child.ending for name, child in self._children.items() if child.ending},
             "probed": self._probed,
             "warm": self._launched and all(c.warm for c in self._children.values() if c.ranks),
-            "unspooled": base64.b64encode(self._spool.unwritten()).decode() if self._done else "",
+            "unspooled": binascii.b2a_base64(unspooled, newline=False).decode(),
             "pids": {c.rank: (c.pid, c.ranks) for c in self._children.values() if c.ranks and c.pid},
         }
         line = json.dumps(status).encode() + b"\n"
@@ -291,17 +292,21 @@ class Keeper:
 
 
 def main() -> None:
-    """Started in the run's folder, with the number of a listening socket, and perhaps whom to become."""
-    if len(sys.argv) > 3:
-        become(sys.argv[3])
-    if not Forks.given() and os.fork():
-        os._exit(0)
-    if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        sys.exit("The keeper cannot become a subreaper, so it could not find the job's processes.")
+    """For a warm parent's fork. Started in the run's folder, with the number of a listening socket."""
+    outlive_signals()
+    keep(int(sys.argv[1]))
+
+
+def outlive_signals() -> None:
     # Handled, not ignored: the job would inherit an ignored signal. A service manager that stops the agent
     # may send these to everything it started.
     for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(signum, lambda *_: None)
     with suppress(OSError):
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    Keeper(socket.socket(fileno=int(sys.argv[1]))).run()
+
+
+def keep(listener: int) -> None:
+    if _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        sys.exit("The keeper cannot become a subreaper, so it could not find the job's processes.")
+    Keeper(socket.socket(fileno=listener)).run()
