@@ -38,7 +38,7 @@ def test_a_lost_node_is_replaced_by_a_spare_at_no_cost_in_retries(cluster):
     assert sorted(second["nodes"]) == sorted([first[0], spare, first[2]])
     cause = cluster.finish(job)["attempts"][0]["cause"]
     assert (cause["kind"], cause["node"]) == ("node", first[1])
-    assert "its peers failed" in cause["message"], "it must not take a timeout"
+    assert "it fell silent and" in cause["message"], "it must not take a timeout"
     assert cluster.node_view(first[1])["state"] == "lost"
 
 

@@ -137,7 +137,7 @@ class Warmth:
     async def _until_training(self, activity: Callable[[], object]) -> None:
         noted, since, mark = 0, time.monotonic(), activity()
         while True:
-            await asyncio.sleep(_LOOK_S if noted else _TRAINING_S / 2)
+            await asyncio.sleep(_LOOK_S)
             size = self._size_of_notes()
             if size != noted or not size:
                 noted, since, mark = size, time.monotonic(), activity()
