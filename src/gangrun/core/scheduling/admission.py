@@ -42,6 +42,7 @@ def apply_policy(cluster: Cluster, spec: JobSpec, user: str) -> tuple[JobSpec, l
         max_nodes=_max_nodes(spec, queue, warnings),
         time_s=_time_limit(spec, queue, warnings),
         preemptible=_preemptible(spec, queue, warnings),
+        clearml=spec.clearml or _clearml_project(queue),
     )
     _check_quotas(cluster.policy, spec, user, warnings)
     if (spec.window or queue.window) and not spec.preemptible:
@@ -75,6 +76,13 @@ def _check_shape(spec: JobSpec, warnings: list[str]) -> None:
             warnings.append(
                 f"Each node runs {procs} processes on {count(gpus, 'GPU')}, so LOCAL_RANK is no GPU index."
             )
+
+
+def _clearml_project(queue: QueuePolicy) -> str | None:
+    """On ClearML's own workers a job is always mirrored, since its helper tasks are hidden."""
+    if queue.clearml is None and queue.engine and queue.engine.kind == "clearml":
+        return str(queue.engine.settings.get("project", "gangrun"))
+    return queue.clearml
 
 
 def _max_nodes(spec: JobSpec, queue: QueuePolicy, warnings: list[str]) -> int:
