@@ -1,0 +1,1 @@
+"""Thousands of jobs under random kills: `python -m benchmarks.soak`. See docs/testing.md."""
