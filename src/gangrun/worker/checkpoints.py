@@ -65,6 +65,8 @@ def checkpoint(step: int) -> Iterator[Path]:
         step = operator.index(step)
     except TypeError:
         raise TypeError(f"A checkpoint's step must be a whole number, not {step!r}.") from None
+    if abs(step) >= 2**63:
+        raise ValueError(f"A checkpoint's step must fit in 64 bits, and {step} does not.")
     folder, shared = run_folder(), board.mine()
     if folder is None or shared is None:
         with _checkpoint_outside_a_job(step) as path:
