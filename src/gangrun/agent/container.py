@@ -16,7 +16,7 @@ from gangrun.agent.site import Site
 from gangrun.keeper.family import look_up
 from gangrun.keeper.place import HOLDER, UNSEEN
 from gangrun.model.containers import Mount, check_mounts
-from gangrun.model.errors import GangError, InvalidError
+from gangrun.model.errors import InvalidError
 from gangrun.model.wire import Prepare
 
 _WARNINGS = {
@@ -85,7 +85,7 @@ class Container:
         keeper.send("run", plan=plan)
         await keeper.until(lambda: keeper.status.container_pid or plan.name in keeper.status.endings)
         if keeper.gone:
-            raise GangError(f"The job's keeper process died: see {self._folder / 'keeper.log'}.")
+            raise keeper.death()
         return keeper.status.endings.get(plan.name)
 
     def _plan(self, *words: str) -> Plan:

@@ -150,8 +150,15 @@ class KeeperLink:
         self.send("run", plan=plan)
         await self.until(lambda: plan.name in self.status.endings)
         if plan.name not in self.status.endings:
-            raise GangError(f"The job's keeper process died: see {self._folder / 'keeper.log'}.")
+            raise self.death()
         return self.status.endings[plan.name]
+
+    def death(self) -> GangError:
+        """With its last words, since its log goes when the attempt's folder does."""
+        last = ""
+        with suppress(OSError):
+            last = (self._folder / "keeper.log").read_text(errors="replace").strip().rpartition("\n")[2]
+        return GangError(f"The job's keeper process died: {last[-500:] or 'it was killed'}.")
 
     async def finish(self) -> None:
         """Returns once nothing that the run started is alive."""

@@ -214,7 +214,7 @@ class Run:
             layout = await self._readiness.reach(workplace)
             board = Board.create(str(self.folder), order.first_rank, order.grant.procs)
             plans = workplace.plans(order, layout)
-            self._why_cold = self._warmth.why_cold(order.spec, plans)
+            self._why_cold = self._warmth.why_cold(order.spec, plans, bool(self._keeper.status.container_pid))
             self._keeper.send(
                 "launch",
                 log_bytes_per_s=order.log_bytes_per_s,

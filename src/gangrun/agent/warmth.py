@@ -67,10 +67,10 @@ class Warmth:
         self._note_end_of(parent)
         return False
 
-    def why_cold(self, spec: JobSpec, plans: list[Plan]) -> str | None:
+    def why_cold(self, spec: JobSpec, plans: list[Plan], contained: bool) -> str | None:
         """Decides how the ranks start. Cold ones then note their imports, if a later start could be warm."""
         ranks = [plan for plan in plans if plan.ranks]
-        if why := _never_warm(spec, ranks) or self.doubt():
+        if why := _never_warm(spec, ranks, contained) or self.doubt():
             self.close()
             return why
         self._plan = ranks[0]
@@ -163,11 +163,11 @@ def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
-def _never_warm(spec: JobSpec, ranks: list[Plan]) -> str | None:
+def _never_warm(spec: JobSpec, ranks: list[Plan], contained: bool) -> str | None:
     argv = ranks[0].argv
     if not spec.warm or spec.start_once:
         return "warm restarts are turned off"
-    if spec.image and "GANG_IN_IMAGE" not in os.environ:
+    if contained:
         return "it runs in a container"
     if launchers.read(argv):
         return f"its ranks are started by {program_of(spec.command)}"

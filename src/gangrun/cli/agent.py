@@ -38,6 +38,14 @@ if TYPE_CHECKING:
 )
 @click.option("--ports", metavar="FROM-TO", help="Take the ports that peers dial from this range.")
 @click.option(
+    "--advertise", metavar="ADDRESS", help="Offer peers this address, which forwards --ports to the agent's."
+)
+@click.option(
+    "--container-runtime",
+    metavar="PROGRAM",
+    help="docker, podman or a path, for --image.  [default: detected]",
+)
+@click.option(
     "--run-as",
     metavar="ACCOUNT",
     help="The Unix account for all jobs, or `submitter` for each one's own. Needs root.  "
@@ -69,6 +77,8 @@ def agent(
     gpus: str | None,
     interfaces: tuple[str, ...],
     ports: str | None,
+    advertise: str | None,
+    container_runtime: str | None,
     run_as: str | None,
     health_check: str | None,
     health_interval: float,
@@ -117,7 +127,9 @@ def agent(
         interfaces=_items(interfaces),
         ports=None if ports is None else _port_range(ports),
         run_as=run_as or (SUBMITTER if os.geteuid() == 0 and request is None else None),
-        own_fields={"image": None, "mounts": []} if in_image else {},
+        advertise=None if advertise is None else _advertised(advertise, ports),
+        container_runtime=container_runtime,
+        in_image=in_image,
         health_check=health_check,
         health_interval_s=max(0.1, health_interval),
     )
@@ -199,6 +211,20 @@ def _label(text: str) -> tuple[str, str]:
     if not (key.strip() and equals):
         raise InvalidError(f"{text!r} is not a label: write it like rack=a.")
     return key.strip(), value.strip()
+
+
+def _advertised(text: str, ports: str | None) -> str:
+    if ports is None:
+        raise InvalidError(
+            "--advertise needs --ports: give the range that the address forwards, port for port."
+        )
+    try:
+        address = str(socket.getaddrinfo(text.strip().strip("[]"), None)[0][4][0])
+    except (OSError, ValueError):
+        address = None
+    if address in (None, "0.0.0.0", "::"):
+        raise InvalidError(f"{text!r} is no address to advertise: give the host's own, with no port.")
+    return str(address)
 
 
 def _port_range(text: str) -> range:

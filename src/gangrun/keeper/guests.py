@@ -17,6 +17,7 @@ from typing import Any
 
 from gangrun.keeper.children import Child
 from gangrun.keeper.family import Family
+from gangrun.keeper.place import Place
 
 SOCKET = "guests.sock"
 _MARKER = "GANG_EXEC_ID"
@@ -36,6 +37,7 @@ class _Caller:
 class Guests:
     def __init__(self, selector: selectors.BaseSelector, spawn: Callable[[dict[str, Any]], Child]) -> None:
         self._selector, self._spawn = selector, spawn
+        self._place = Place()
         self._listener = socket.socket(socket.AF_UNIX)
         self._plans: list[dict[str, Any]] = []
         self._callers: dict[int, _Caller] = {}
@@ -43,8 +45,8 @@ class Guests:
         # Kept until reaped, or their finalizers would reap them behind the keeper's back.
         self._unreaped: dict[int, subprocess.Popen[bytes]] = {}
 
-    def open(self, plans: list[dict[str, Any]]) -> None:
-        self._plans = plans
+    def open(self, plans: list[dict[str, Any]], place: Place) -> None:
+        self._plans, self._place = plans, place
         with suppress(OSError):  # a full disk must not cost the job its keeper
             self._listener.bind(SOCKET)
             os.chmod(SOCKET, 0o600)
@@ -97,10 +99,12 @@ class Guests:
             return
         plan = self._plan_of(rank)
         stdin, stdout, stderr = caller.descriptors
+        plan |= {"name": caller.marker, "argv": argv, "env": {**plan["env"], _MARKER: caller.marker}}
+        plan = self._place.wrap(plan, with_input=True)
         try:
             caller.process = subprocess.Popen(
-                argv,
-                env={**plan["env"], _MARKER: caller.marker},
+                plan["argv"],
+                env=plan["env"],
                 cwd=plan["cwd"],
                 stdin=stdin,
                 stdout=stdout,
@@ -134,8 +138,9 @@ class Guests:
         self._selector.unregister(caller.link)
         caller.link.close()
         _close_descriptors(caller)
+        self._place.ended(caller.marker)
         if caller.process:
-            _kill_all_of(caller.process, caller.marker)
+            _kill_all_of(caller.process, caller.marker, self._place)
 
 
 def _close_descriptors(caller: _Caller) -> None:
@@ -143,14 +148,14 @@ def _close_descriptors(caller: _Caller) -> None:
         os.close(caller.descriptors.pop())
 
 
-def _kill_all_of(command: "subprocess.Popen[bytes]", marker: str) -> None:
+def _kill_all_of(command: "subprocess.Popen[bytes]", marker: str, place: Place) -> None:
     """Its orphans have become the keeper's children, and are known by their variables."""
     killed: set[tuple[int, int]] = set()
     while True:
         family = Family()
         roots = [
             process
-            for process in family.descendants(os.getpid())
+            for process in {*family.descendants(os.getpid()), *place.processes(family)}
             if process.variable(_MARKER) == marker
             or (process.pid == command.pid and command.returncode is None)
         ]

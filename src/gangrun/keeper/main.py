@@ -23,6 +23,7 @@ from gangrun.keeper.forks import Forks
 from gangrun.keeper.guests import Guests
 from gangrun.keeper.masking import Mask
 from gangrun.keeper.output import Spool, Stream
+from gangrun.keeper.place import Container, Place
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LEFTOVER_PATIENCE_S = 2.0
@@ -42,6 +43,8 @@ class Keeper:
         self._guests = Guests(self._selector, self._spawn)
         self._forks = Forks()
         self._beacon = Beacon(self._selector)
+        self._place = Place()
+        self._signal_due: int | None = None
         self._launched = False
         self._signalled: list[Process] | None = None
         self._kill_at: float | None = None
@@ -80,7 +83,7 @@ class Keeper:
     def _timeout(self) -> float:
         if self._done:
             return 1.0
-        if self._kill_at is not None or self._outbox or self._ranks_ended():
+        if self._kill_at is not None or self._outbox or self._ranks_ended() or self._place.starting:
             return _LOOK_AGAIN_S
         due = [stream.due_at - time.monotonic() for stream in self._streams.values() if stream.due_at]
         return max(0.0, min([1.0 if self._spool.backlog else OOM_SAMPLE_S, *due]))
@@ -92,6 +95,8 @@ class Keeper:
     def _tend(self, childless: bool) -> None:
         now = time.monotonic()
         self._oom.sample()
+        self._changed |= self._place.tend()
+        self._signal_if_due()
         for stream in self._streams.values():
             if stream.due_at is not None and now >= stream.due_at:
                 stream.flush(ended=False)
@@ -106,20 +111,19 @@ class Keeper:
             self._begin_killing(_LEFTOVER_PATIENCE_S, childless)
         if self._kill_at is None or self._done:
             return
-        if childless:
+        if childless and self._place.is_empty():
             for descriptor, stream in list(self._streams.items()):
                 self._drain(descriptor)
                 stream.flush()
             self._done = True
-        elif now >= self._kill_at:
-            for process in Family().descendants(os.getpid()):
-                process.send(signal.SIGKILL)
+        else:
+            self._place.wind_up(now - self._kill_at)
 
     def _begin_killing(self, patience_s: float, childless: bool = False) -> None:
         self._guests.close()
         deadline = time.monotonic() + patience_s
         if self._kill_at is None and patience_s and not childless:
-            for process in Family().descendants(os.getpid()):
+            for process in self._place.processes(Family()):
                 process.send(signal.SIGTERM)
         self._kill_at = min(deadline, self._kill_at or deadline)
 
@@ -142,6 +146,7 @@ class Keeper:
             if self._streams.get(descriptor) is stream:
                 self._drain(descriptor)
         child.record_end(code, by_keeper=self._told_to_end, oom=self._oom)
+        self._place.ended(child.name)
         self._changed = True
 
     def _drain(self, descriptor: int) -> None:
@@ -173,18 +178,21 @@ class Keeper:
                 if rate := command.get("log_bytes_per_s"):
                     for plan in command["plans"]:
                         self._spool.limit(range(plan["rank"], plan["rank"] + plan["ranks"]), rate)
-                self._guests.open(command["plans"])
+                self._guests.open(command["plans"], self._place)
                 for plan in command["plans"]:
                     self._spawn(plan, self._forks if command.get("warm") and plan["ranks"] else None)
                 self._forks.dismiss()
                 if beacon := command.get("beacon"):
                     self._beacon.light(*beacon)
             case "signal" if self._signalled is None:
-                with suppress(OSError), open("stopping", "wb"):
-                    pass  # tells MPI's seats that the deaths to come are no failures
-                self._signalled = [
-                    process for _, process in self._trainers() if process.send(command["signal"])
-                ]
+                self._signal_due = command["signal"]
+                self._signal_if_due()
+            case "contain" if not isinstance(self._place, Container):
+                # What a runtime leaves running is not the job's, and may serve other containers.
+                _prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+                self._place = Container(
+                    command["name"], command["up_file"], command["runtime"], command["env"]
+                )
             case "tether":
                 self._tethered = True
             case "mask":
@@ -196,8 +204,16 @@ class Keeper:
                 self._told_to_end = True
                 self._begin_killing(command["patience_s"])
 
+    def _signal_if_due(self) -> None:
+        if self._signal_due is None or self._signalled is not None or self._place.starting:
+            return
+        with suppress(OSError), open("stopping", "wb"):
+            pass  # tells MPI's seats that the deaths to come are no failures
+        self._signalled = [process for _, process in self._trainers() if process.send(self._signal_due)]
+        self._changed = True
+
     def _spawn(self, plan: dict[str, Any], forks: Forks | None = None) -> Child:
-        child = self._children[plan["name"]] = Child(plan, self._spool, forks)
+        child = self._children[plan["name"]] = Child(self._place.wrap(plan), self._spool, forks)
         for descriptor, stream in child.streams.items():
             self._streams[descriptor] = stream
             self._selector.register(descriptor, selectors.EVENT_READ, self._read_output)
@@ -210,9 +226,12 @@ class Keeper:
         return [
             (child, process)
             for child in self._children.values()
-            if child.ranks and child.pid is not None and child.ending is None
-            for process in family.trainers(child.pid)
+            if child.ending is None and (pid := self._pid_of(child))
+            for process in family.trainers(pid)
         ]
+
+    def _pid_of(self, child: Child) -> int | None:
+        return self._place.pid_of(child.name, child.pid) if child.ranks else None
 
     def _ask_for_stacks(self, serial: int) -> None:
         remarks = {}
@@ -237,7 +256,8 @@ class Keeper:
             "probed": self._probed,
             "warm": self._launched and all(c.warm for c in self._children.values() if c.ranks),
             "unspooled": binascii.b2a_base64(unspooled, newline=False).decode(),
-            "pids": {c.rank: (c.pid, c.ranks) for c in self._children.values() if c.ranks and c.pid},
+            "pids": {c.rank: (pid, c.ranks) for c in self._children.values() if (pid := self._pid_of(c))},
+            "container_pid": self._place.container_pid,
         }
         line = json.dumps(status).encode() + b"\n"
         if self._changed or not self._outbox:

@@ -114,7 +114,9 @@ class Stream:
 
     def flush(self, *, ended: bool = True) -> None:
         """Gives up waiting for a newline."""
-        text, held = (self._unfinished, b"") if ended else self._sink.mask.split(self._unfinished)
+        text, held = self._unfinished, b""
+        if self._sink and not ended:
+            text, held = self._sink.mask.split(text)
         text, rest = _split_at_character(text)
         self._unfinished, self.due_at = rest + held, None
         if _visible(text):
@@ -122,7 +124,8 @@ class Stream:
             self._awaits_newline = True
 
     def _emit(self, lines: bytes) -> None:
-        lines = self._sink.mask.apply(lines)
+        if self._sink:
+            lines = self._sink.mask.apply(lines)
         if b"\r" in lines:
             lines = b"\n".join(_visible(line) for line in lines.split(b"\n"))
         if self._awaits_newline:
