@@ -3,14 +3,14 @@
 from msgspec.structs import replace
 
 from gangrun.server.db import history, state
-from gangrun.server.db.database import Database
+from gangrun.server.db.sqlite import SqliteDatabase
 
 _BATCH = 5000
 
 
 def add_finished_jobs(data, amount):
     """Copies of the newest job, which has ended, spread over the days before it."""
-    database = Database(next(data.glob("*.db")))
+    database = SqliteDatabase(data / "state.db")
     (real,) = history.list_jobs(database, history.JobFilter(limit=1))
     serials = range(real.serial + 1, real.serial + 1 + amount)
     for first in range(0, amount, _BATCH):

@@ -44,7 +44,7 @@ def test_a_wrong_token_says_where_the_right_one_is(server):
 def test_a_body_that_makes_no_sense_is_a_400(server, body):
     status, reply = ask(server, "POST", "/v1/jobs", server.admin_token, body)
     assert status == 400
-    assert json.loads(reply)["error"].startswith("The request is not")
+    assert json.loads(reply)["error"].startswith(("The request is not", "The request nests"))
 
 
 @pytest.mark.parametrize(

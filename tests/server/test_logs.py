@@ -7,7 +7,7 @@ from server.harness import output
 from gangrun.keeper import spool
 from gangrun.model import wire
 from gangrun.model.errors import InvalidError
-from gangrun.server.logs.writing import JobLog
+from gangrun.server.logs.file import FileLog
 
 
 def test_repeated_and_early_chunks_are_ignored(server):
@@ -95,16 +95,16 @@ def test_an_ended_attempt_may_still_deliver_but_another_clusters_job_may_not(ser
 
 
 def test_a_log_cut_at_any_byte_reopens_at_its_last_whole_chunk(tmp_path):
-    log = JobLog(tmp_path / "whole.log")
+    log = FileLog(tmp_path, "whole")
     states = [(0, 0, 0)]
     for node in "aba":
         log.append(1, node, output(f"from {node}"))
         states.append((log.size, log.offset(1, "a"), log.offset(1, "b")))
-    whole = log.path.read_bytes()
+    whole = (tmp_path / "whole.log").read_bytes()
     for length in range(len(whole) + 1):
         for rubbish in (b"", b"\xff" * 40):
             (tmp_path / "cut.log").write_bytes(whole[:length] + rubbish)
-            cut = JobLog(tmp_path / "cut.log")
+            cut = FileLog(tmp_path, "cut")
             expected = max(state for state in states if state[0] <= length)
             assert (cut.size, cut.offset(1, "a"), cut.offset(1, "b")) == expected
-            assert cut.path.read_bytes() == whole[: cut.size]
+            assert (tmp_path / "cut.log").read_bytes() == whole[: cut.size]

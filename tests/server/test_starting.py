@@ -9,7 +9,7 @@ from alembic.migration import MigrationContext
 from server.harness import refusal, until
 
 from gangrun.server.db import schema
-from gangrun.server.db.database import Database
+from gangrun.server.db.sqlite import SqliteDatabase
 
 
 def test_it_prints_lines_that_join_and_log_in(server):
@@ -46,7 +46,7 @@ def test_a_bad_address_gets_an_example(tmp_path, listen):
 
 
 def test_migrations_build_the_schema_that_the_code_uses(tmp_path):
-    with closing(Database(tmp_path / "state.db")) as database:
+    with closing(SqliteDatabase(tmp_path / "state.db")) as database:
         database.migrate()
         with database.reading() as connection:
             context = MigrationContext.configure(connection)

@@ -48,7 +48,7 @@ def test_the_server_keeps_nothing_of_a_wrong_or_unfinished_blob(server, tmp_path
         blobs.download(server.admin, [digest(b"promised")], tmp_path)
     with pytest.raises(InvalidError):
         server.admin.call("POST", "/v1/blobs/fetch", ["../admin.token"])
-    assert not list((server.data / "blobs" / "incoming").iterdir())
+    assert not list(server.data.glob("blobs/.incoming/*/*"))
 
 
 def test_a_blob_that_rotted_on_the_server_is_not_cached(server, tmp_path):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from gangrun.agent import facts, guests, health, identity, network
 from gangrun.agent.acting import acting
+from gangrun.agent.caches import Caches
 from gangrun.agent.control import Control
 from gangrun.agent.run import Run
 from gangrun.agent.runs import Runs
@@ -65,6 +66,7 @@ class Agent:
         self._tasks = asyncio.TaskGroup()
         self._spawned: set[asyncio.Task[None]] = set()
         self._runs = Runs(self._site, self._shipper, self._spawn, self._run_changed)
+        self._caches = Caches(settings.data, self._runs)
         self._news = asyncio.Event()
         self._pruning = 0
         self.dismissed = asyncio.Event()
@@ -142,6 +144,8 @@ class Agent:
                 self.dismissed.set()
             case wire.Prefetch():
                 self._spawn(self._runs.build_ahead(order))
+            case wire.TrimCaches():
+                self._spawn(self._caches.trim(order.unused_s))
             case wire.Exec():
                 self._spawn(guests.answer(self._site, self._runs.by_id, order.ticket))
             case wire.Forget():

@@ -17,7 +17,7 @@ from gangrun.model.errors import InvalidError
 from gangrun.model.python import default_python
 from gangrun.model.spec import JobSpec
 
-_READY = "gangrun-ready"
+READY = "gangrun-ready"
 _PIP_TO_UV = {
     "PIP_INDEX_URL": "UV_INDEX_URL",
     "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL",
@@ -56,7 +56,7 @@ class Environments:
         # Whatever the job installs itself goes in a layer of its own, and never into what others use.
         if shared and not (declared.is_package or spec.setup):
             return str(shared / "bin/python")
-        if not (own_folder / _READY).exists():
+        if not (own_folder / READY).exists():
             await _build_own(spec, declared, builder, own_folder, shared)
         return str(own_folder / "bin/python")
 
@@ -68,11 +68,11 @@ class Environments:
         identity = repr((declared.fingerprint, declared.install, default_python(os.environ), settings))
         folder = self._folder / hashlib.sha256(identity.encode()).hexdigest()[:16]
         async with self._locks[folder]:
-            if (folder / _READY).exists() and (folder / "bin/python").exists():
+            if (folder / READY).exists() and (folder / "bin/python").exists():
                 builder.say(f"Using the cached environment for {declared.source}.")
             else:
                 await _build(declared, builder, folder)
-            (folder / _READY).touch()
+            (folder / READY).touch()
         return folder
 
 
@@ -153,7 +153,7 @@ async def _build_own(
         await _uv(builder, folder, what, "pip", "install", "--no-deps", "--editable", ".")
     if spec.setup and "pip" in spec.setup.split() and not (folder / "bin/pip").exists():
         await _uv(builder, folder, what, "pip", "install", "--quiet", "pip")
-    (folder / _READY).touch()
+    (folder / READY).touch()
 
 
 def _layer(folder: Path, shared: Path) -> None:

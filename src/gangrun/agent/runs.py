@@ -50,6 +50,11 @@ class Runs:
     def alive(self) -> list[Run]:
         return [run for run in self.by_id.values() if run.phase < RunPhase.EXITED]
 
+    @property
+    def fetching(self) -> bool:
+        """Something may be about to use the caches."""
+        return self._building_ahead.locked() or any(run.phase is RunPhase.PREPARING for run in self.alive)
+
     async def adopt(self) -> None:
         """Takes over what an earlier agent left, before the server hears of this one."""
         await in_thread(remove, self._trash_path)

@@ -90,7 +90,7 @@ def agent(
     """Offer this machine to a cluster as a node.
 
     It needs no root, and dials out to the server. SIGTERM or Ctrl-C stops its jobs together, so that they
-    carry on elsewhere. If it is killed instead they keep running, and it adopts them when started again.
+    carry on elsewhere. After SIGUSR1 or a kill they keep running, and it adopts them when started again.
 
     \b
     Examples:
@@ -182,6 +182,7 @@ def _serve(settings: "AgentSettings") -> None:
             asyncio.get_running_loop().add_signal_handler(
                 signum, lambda: serving.cancel() if leave.is_set() else leave.set()
             )
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, serving.cancel)
         with suppress(asyncio.CancelledError):
             await serving
 

@@ -27,7 +27,9 @@ SECTIONS = {
         "exec": "exec",
         "ui": "ui",
     },
-    "Steer jobs": dict.fromkeys(("cancel", "hold", "release", "suspend", "resume", "priority"), "steer"),
+    "Steer jobs": dict.fromkeys(
+        ("cancel", "hold", "release", "suspend", "resume", "priority", "rm"), "steer"
+    ),
     "Look after a cluster": {
         "nodes": "nodes",
         "queues": "queues",
@@ -36,6 +38,8 @@ SECTIONS = {
         "usage": "usage",
         "server": "server",
         "agent": "agent",
+        "backup": "backup",
+        "restore": "backup",
         "simulate": "simulate",
     },
     "Set up": dict.fromkeys(("login", "logout", "completion"), "account"),

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import click
 
+from gangrun.cli.storage_options import storage_options
 from gangrun.model.errors import InvalidError
 from gangrun.model.units import parse_size
 from gangrun.transport.protocol import DEFAULT_PORT, is_loopback
@@ -47,6 +48,14 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     show_default=True,
     help="The largest folder a job may send.",
 )
+@storage_options
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    show_default=True,
+    help="Of its own log, on standard error.",
+)
 def server(
     data: Path,
     listen: str,
@@ -55,15 +64,20 @@ def server(
     behind_proxy: bool,
     advertise: str | None,
     max_snapshot: str,
+    db: str | None,
+    blobs: str | None,
+    log_format: str,
 ) -> None:
     """Run a cluster's server.
 
     It prints the lines that join a node and log a user in. Stopping it leaves running jobs running.
+    Of several servers with one --db, one leads and the others stand by.
 
     \b
     Examples:
       gang server --data ~/gang-data --listen 0.0.0.0:7411
       gang server --data /var/lib/gang --behind-proxy --advertise https://gang.example.org
+      gang server --data /var/lib/gang --db postgresql://gang@db/gang --blobs s3://ml/gang
     """
     if tls_key and not tls_cert:
         raise click.UsageError("--tls-key needs --tls-cert.")
@@ -85,8 +99,10 @@ def server(
         behind_proxy=behind_proxy,
         advertise=Endpoint(advertise, ca_hash="").url if advertise else None,
         max_snapshot_bytes=limit,
+        db=db,
+        blobs=blobs,
     )
-    serve(settings, _announce)
+    serve(settings, _announce, json_log=log_format == "json")
 
 
 def _address(listen: str) -> tuple[str, int]:

@@ -125,6 +125,7 @@ def _facts(job: JobView) -> dict[str, str | None]:
         "Resumes": spec.resume_from and f"job {spec.resume_from}",
         "Submitted": output.clock(job.submitted_at),
         "Ended": None if job.ended_at is None else output.clock(job.ended_at),
+        "Expired": ", ".join(job.expired),
     }
 
 

@@ -209,3 +209,17 @@ def priority(job: str, value: int, as_json: bool) -> int:
         lambda job: _once_stopped(job, f"has priority {job.priority}"),
         as_json,
     )
+
+
+@click.command()
+@jobs_argument
+@json_option
+@server_options
+def rm(jobs: tuple[str, ...], as_json: bool) -> int:
+    """Delete ended jobs, with their logs, metrics, checkpoints and results.
+
+    \b
+    Example:
+      gang rm 12 13
+    """
+    return _steer(jobs, Client.remove, lambda job: f"Job {job.id} ({job.name}) is removed.", as_json)

@@ -165,6 +165,9 @@ class Client:
     def cancel(self, job: str, *, now: bool = False) -> list[api.JobSummary]:
         return self._steer(job, "/cancel", api.CancelRequest(now))
 
+    def remove(self, job: str) -> list[api.JobSummary]:
+        return self.connection.call("DELETE", _job(job, ""), into=list[api.JobSummary])
+
     def hold(self, job: str) -> list[api.JobSummary]:
         return self._steer(job, "/hold")
 

@@ -78,6 +78,16 @@ def give_back(cluster: Cluster, job: Job) -> None:
             del cluster.borrowers[prefix]
 
 
+def last_prune(job: Job) -> Prune:
+    """All that the job has saved so far."""
+    everything = CheckpointId(len(job.attempts), _EVERY_SERIAL)
+    return Prune(job.spec.checkpoint_store, job.store_prefix, everything, [])
+
+
+def prune_order(cluster: Cluster, job: Job, prune: Prune) -> PruneStore:
+    return PruneStore(prune, {**(job.spec.base_env or {}), **job.spec.env}, cluster.submitter(job))
+
+
 def _commit(cluster: Cluster, gang: Gang, parts: dict[int, CheckpointPart]) -> Cause | None:
     job, attempt = gang.job, gang.attempt
     serial, step = parts[0].serial, parts[0].step
@@ -144,8 +154,7 @@ def _prune(cluster: Cluster, gang: Gang, through: CheckpointId) -> None:
     if prune.store == SERVER_STORE:
         cluster.effects.prunes.append(prune)
     elif reachable := [name for name in gang.present if name not in gang.silent]:
-        env = {**(job.spec.base_env or {}), **job.spec.env}
-        cluster.send(reachable[:1], PruneStore(prune, env, cluster.submitter(job)))
+        cluster.send(reachable[:1], prune_order(cluster, job, prune))
 
 
 def _borrowed(cluster: Cluster, job: Job) -> list[CheckpointId]:

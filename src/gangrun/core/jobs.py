@@ -12,7 +12,7 @@ from gangrun.core.timers import Timer
 from gangrun.model.api import Submitted
 from gangrun.model.errors import ConflictError, InvalidError, NotFoundError
 from gangrun.model.files import Checkpoint
-from gangrun.model.job import ArrayMember, Budget, Job, JobState, Pause, StopKind
+from gangrun.model.job import ArrayMember, Belonging, Budget, Job, JobState, Pause, StopKind
 from gangrun.model.spec import SERVER_STORE, JobSpec
 from gangrun.model.window import parse_window
 
@@ -111,6 +111,15 @@ def revive(cluster: Cluster, scheduler: Scheduler, record: Job, time_s: float | 
         )
     if leases.spent(record):
         raise ConflictError(f"Job {record.id} starts only once: have what submitted it try again.")
+    if Belonging.SNAPSHOTS in record.expired and (record.spec.snapshot or record.spec.payload):
+        raise ConflictError(
+            f"The policy's retention has deleted the code of job {record.id}: use `gang run`."
+        )
+    if Belonging.CHECKPOINTS in record.expired:
+        raise ConflictError(
+            f"The policy's retention has deleted any checkpoints of job {record.id}: "
+            f"`gang rerun {record.id}` starts it afresh."
+        )
     limits.check_room(cluster, record.user, 1)
     spec, _ = scheduler.admit(replace(record.spec, time_s=time_s or record.spec.time_s), record.user)
     job = cluster.jobs[record.id] = replace(
@@ -125,6 +134,7 @@ def revive(cluster: Cluster, scheduler: Scheduler, record: Job, time_s: float | 
         used_s=0.0,
         revivals=record.revivals + 1,
         budget=Budget(),
+        expired=[],
     )
     adopt(cluster, job)
     cluster.save(job)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from gangrun.model.job import Cause, JobState, Pause, Phase
+from gangrun.model.job import Belonging, Cause, JobState, Pause, Phase
 from gangrun.model.node import Gpu, NodeStatus
 from gangrun.model.policy import QueuePolicy
 from gangrun.model.spec import ArraySpec, JobSpec, Priority
@@ -128,6 +128,8 @@ class JobView(JobSummary, frozen=True, kw_only=True):
     """Why the job failed; for earlier failures see `attempts`."""
     checkpoints: list[CheckpointView]
     pause: Pause | None = None
+    expired: list[Belonging] = []
+    """What the policy's retention has deleted."""
 
 
 class LogLine(Struct, frozen=True, kw_only=True):

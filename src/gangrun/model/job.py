@@ -166,6 +166,16 @@ class Pause(StrEnum):
     SUSPENDED = "suspended"
 
 
+class Belonging(StrEnum):
+    """What retention can take from an ended job. The order is stored: add only at the end."""
+
+    LOGS = "logs"
+    METRICS = "metrics"
+    CHECKPOINTS = "checkpoints"
+    SNAPSHOTS = "snapshots"
+    RESULTS = "results"
+
+
 class Budget(Struct, kw_only=True):
     """What has gone wrong since the job last made progress."""
 
@@ -220,6 +230,8 @@ class Job(Struct, kw_only=True):
     """Oldest first."""
     inherited: list[Checkpoint] = []
     """From `--resume-from`, until it has one of its own."""
+    expired: list[Belonging] = []
+    """What has passed its retention since the job ended."""
 
     @property
     def active(self) -> Attempt | None:

@@ -278,6 +278,12 @@ class Prefetch(Message, frozen=True):
     submitter: Submitter = Submitter()
 
 
+class TrimCaches(Message, frozen=True):
+    """Delete the code and environments that no job has used for this long."""
+
+    unused_s: float
+
+
 class Exec(Message, frozen=True):
     """Someone wants to run a command here: dial in with this ticket. See `gangrun.model.exec`."""
 
@@ -289,7 +295,18 @@ class Dismiss(Message, frozen=True):
 
 
 RunOrder = Prepare | Probe | Start | Hold | StopAt | Signal | Kill | TakeStacks | Settled | Forget
-ToAgent = Welcome | Refused | Heartbeat | RunOrder | DropFolder | PruneStore | Prefetch | Exec | Dismiss
+ToAgent = (
+    Welcome
+    | Refused
+    | Heartbeat
+    | RunOrder
+    | DropFolder
+    | PruneStore
+    | Prefetch
+    | TrimCaches
+    | Exec
+    | Dismiss
+)
 
 
 # The logs connection: the agent sends a chunk, and the server answers it.

@@ -1,19 +1,16 @@
 """Snapshots' and results' files, named by their SHA-256. All of it blocks."""
 
-import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
 from gangrun.model.errors import InvalidError, NotFoundError
 from gangrun.model.files import Manifest
 from gangrun.model.units import format_size
+from gangrun.server.shelves.blobs import BlobShelf
 from gangrun.transport import pack
-from gangrun.transport.disk import PartialFile, disk_errors, read_chunks, sync
+from gangrun.transport.disk import PartialFile, disk_errors
 from gangrun.transport.folders import check_paths
 
 _MAX_MANIFEST = 128 << 20
@@ -21,52 +18,39 @@ _SYNC_GROUP = 256
 
 
 class BlobStore:
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.incoming = root / "incoming"
-        root.mkdir(mode=0o700, exist_ok=True)
-        shutil.rmtree(self.incoming, ignore_errors=True)
-        self.incoming.mkdir(exist_ok=True)
-
-    def path(self, digest: str) -> Path:
-        return self.root / digest[:2] / digest
-
-    def size(self, digest: str) -> int | None:
-        try:
-            return os.stat(f"{self.root}/{digest[:2]}/{digest}").st_size
-        except FileNotFoundError:
-            return None
+    def __init__(self, shelf: BlobShelf) -> None:
+        self.shelf = shelf
 
     def missing(self, digests: list[str]) -> list[str]:
-        return [digest for digest in digests if self.size(digest) is None]
+        held = self.shelf.want(digests)
+        return [digest for digest in digests if digest not in held]
 
     def sizes(self, digests: list[str]) -> list[int]:
-        sizes = []
-        for digest in digests:
-            if (size := self.size(digest)) is None:
-                raise NotFoundError(f"The server has no blob {digest}: submit the job again to send it.")
-            sizes.append(size)
-        return sizes
+        held = self.shelf.want(digests)
+        if absent := next((digest for digest in digests if digest not in held), None):
+            raise NotFoundError(f"The server has no blob {absent}: submit the job again to send it.")
+        return [held[digest] for digest in digests]
 
     def packed(self, digests: list[str], sizes: list[int]) -> Iterator[bytes]:
-        for digest, size in zip(digests, sizes, strict=True):
+        for digest, size, chunks in zip(digests, sizes, self.shelf.read_each(digests), strict=True):
             yield pack.header(digest, size)
-            yield from read_chunks(self.path(digest))
+            yield from chunks
 
     def check_whole(self, manifest: Manifest) -> None:
         check_paths(manifest)
+        held = self.shelf.want([entry.digest for entry in manifest.files])
         for entry in manifest.files:
-            if self.size(entry.digest) != entry.size:
+            if held.get(entry.digest) != entry.size:
                 raise InvalidError(f"The server lacks the content of {entry.path!r}: upload it first.")
 
     def check_snapshot(self, digest: str, limit: int) -> None:
-        size = self.size(digest)
+        size = self.shelf.want([digest]).get(digest)
         if size is None:
             raise InvalidError(f"The server has no snapshot {digest}: upload it first.")
         if size > _MAX_MANIFEST:
             raise InvalidError("The snapshot lists too many files: add its data folders to .gitignore.")
         try:
-            manifest = msgspec.json.decode(self.path(digest).read_bytes(), type=Manifest)
+            manifest = msgspec.json.decode(b"".join(self.shelf.read(digest)), type=Manifest)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise InvalidError(f"Blob {digest} is no snapshot ({error}): upload a manifest.") from None
         sizes: Counter[str] = Counter()
@@ -86,10 +70,9 @@ class BlobUpload:
 
     def __init__(self, store: BlobStore) -> None:
         self._store = store
-        self._unpacker = pack.Unpacker(store.incoming, self._received)
+        self._unpacker = pack.Unpacker(store.shelf.shelf.scratch, self._received)
         self._unsynced: list[tuple[str, PartialFile]] = []
-        self._folders: set[Path] = set()
-        self._doing = f"store files in the server's folder {store.root}"
+        self._doing = f"store files in {store.shelf.shelf.name}"
 
     def feed(self, data: bytes) -> None:
         with disk_errors(self._doing):
@@ -100,8 +83,6 @@ class BlobUpload:
             raise InvalidError("The upload ends in the middle of a blob: send it again.")
         with disk_errors(self._doing):
             self._publish()
-            for folder in (*self._folders, self._store.root):
-                sync(folder)
 
     def close(self) -> None:
         self._unpacker.close()
@@ -114,16 +95,7 @@ class BlobUpload:
             self._publish()
 
     def _publish(self) -> None:
-        # Starting all the writes before waiting for any lets the file system commit them together.
+        self._store.shelf.publish(self._unsynced)
         for _, file in self._unsynced:
-            with suppress(OSError), file.path.open("rb", buffering=0) as written:
-                os.posix_fadvise(written.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        for _, file in self._unsynced:
-            sync(file.path)
-        for digest, file in self._unsynced:
-            path = self._store.path(digest)
-            if path.parent not in self._folders:
-                path.parent.mkdir(exist_ok=True)
-                self._folders.add(path.parent)
-            file.publish(path)
+            file.discard()
         self._unsynced.clear()

@@ -1,6 +1,7 @@
 """What needs no token and no state: the health endpoints, and all of a standby's answers."""
 
 import msgspec
+from litestar.enums import ScopeType
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from gangrun.model.api import Problem
@@ -23,7 +24,7 @@ def with_health(app: ASGIApp, *, ready: bool) -> ASGIApp:
 
 
 async def refuse(scope: Scope, send: Send, status: int, message: str, *marks: tuple[bytes, bytes]) -> None:
-    if scope["type"] == "websocket":
+    if scope["type"] == ScopeType.WEBSOCKET:
         await send({"type": "websocket.close", "code": 1008, "reason": ""})
     else:
         await reply(send, status, msgspec.json.encode(Problem(message)), "application/json", *marks)

@@ -3,6 +3,7 @@
 import errno
 import socket
 import ssl
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -42,11 +43,22 @@ def url_of(settings: ServerSettings, listener: socket.socket) -> str:
     return f"{'https' if settings.tls else 'http'}://{host_port(host, port)}"
 
 
-def tls_context(settings: ServerSettings, url: str) -> ssl.SSLContext:
-    certificate = settings.certificate or _issue(settings.data, urlsplit(url).hostname or "")
+def tls_context(settings: ServerSettings, url: str, *, leading: bool) -> ssl.SSLContext:
+    if settings.certificate:
+        return _load(settings.certificate, settings.key)
+    pem = _issue(settings.data, urlsplit(url).hostname or "")
+    if leading:  # A standby may share the folder.
+        write_file(settings.data / "server.pem", pem)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(pem)
+        file.flush()
+        return _load(Path(file.name), None)
+
+
+def _load(certificate: Path, key: Path | None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        context.load_cert_chain(certificate, settings.key, password="")
+        context.load_cert_chain(certificate, key, password="")
     except OSError as error:
         raise InvalidError(
             f"Cannot use the certificate {certificate} ({error.strerror}): "
@@ -55,19 +67,17 @@ def tls_context(settings: ServerSettings, url: str) -> ssl.SSLContext:
     return context
 
 
-def _issue(data: Path, host: str) -> Path:
+def _issue(data: Path, host: str) -> bytes:
     from gangrun.server.certificates import issue
 
     hosts = [host, socket.gethostname(), "localhost", "127.0.0.1", "::1"]
     try:
-        pem = issue((data / "ca.key").read_bytes(), (data / "ca.crt").read_bytes(), hosts)
+        return issue((data / "ca.key").read_bytes(), (data / "ca.crt").read_bytes(), hosts)
     except (ValueError, FileNotFoundError):
         raise InvalidError(
             f"{data / 'ca.key'} is missing or is not the key of ca.crt: restore both, "
             "or delete both and hand out the new tokens."
         ) from None
-    write_file(data / "server.pem", pem)
-    return data / "server.pem"
 
 
 def _outward_address() -> str:

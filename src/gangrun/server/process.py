@@ -9,23 +9,37 @@ from contextlib import suppress
 
 import uvloop
 
+from gangrun.server.own_log import logging_to_stderr
 from gangrun.server.server import Server
 from gangrun.server.settings import ServerSettings
 
+_log = logging.getLogger(__name__)
 
-def serve(settings: ServerSettings, on_listening: Callable[[Server], None]) -> None:
+
+def serve(settings: ServerSettings, on_leading: Callable[[Server], None], *, json_log: bool = False) -> None:
     """Until SIGTERM or SIGINT."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     with suppress(OSError, ValueError):  # Each node holds several sockets.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    async def run() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with Server(settings).running() as server:
-            on_listening(server)
-            await stop.wait()
+    async def lead() -> None:
+        if settings.db is not None:
+            from gangrun.server.standby import take_turns
 
-    uvloop.run(run())
+            await take_turns(settings, on_leading)
+        async with Server(settings).running() as server:
+            on_leading(server)
+            await asyncio.Future()
+
+    async def run() -> None:
+        leading = asyncio.create_task(lead())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(
+                number, lambda: leading.cancelling() or leading.cancel()
+            )
+        with suppress(asyncio.CancelledError):
+            await leading
+        _log.info("Stopped.", extra={"event": "stopped"})
+
+    with logging_to_stderr(as_json=json_log):
+        uvloop.run(run())

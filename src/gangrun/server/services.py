@@ -16,12 +16,13 @@ from gangrun.server.batch import no_such_job
 from gangrun.server.blobs import BlobStore
 from gangrun.server.db import history
 from gangrun.server.db.database import Database
+from gangrun.server.housekeeping.sweeper import Sweeper
 from gangrun.server.logs.writing import Logs
 from gangrun.server.metrics.files import MetricFiles
 from gangrun.server.metrics.measures import Measures
 from gangrun.server.settings import ServerSettings
+from gangrun.server.shelves.checkpoints import CheckpointFiles
 from gangrun.server.writer import Writer
-from gangrun.transport.stores.folder import FolderStore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +42,8 @@ class Services:
     logs: Logs
     metrics: MetricFiles
     blobs: BlobStore
-    checkpoints: FolderStore
+    checkpoints: CheckpointFiles
+    sweeper: Sweeper
     before_submit: Callable[[JobSpec], Awaitable[None]]
 
     def find(self, job_id: str) -> list[Job]:

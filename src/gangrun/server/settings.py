@@ -1,6 +1,6 @@
 """How a server is set up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gangrun.transport.protocol import DEFAULT_PORT, is_loopback
@@ -21,6 +21,10 @@ class ServerSettings:
     advertise: str | None = None
     """The URL that others reach it by, where that is not the address it listens on."""
     max_snapshot_bytes: int = 2 << 30
+    db: str | None = field(default=None, repr=False)
+    """A PostgreSQL URL. None: SQLite, in the data folder."""
+    blobs: str | None = None
+    """The folder or `s3://` URL of blobs, checkpoints and keys. None: where they were, or the data folder."""
 
     @property
     def tls(self) -> bool:

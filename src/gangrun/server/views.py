@@ -56,6 +56,7 @@ def job_view(core: Core, job: Job, now: float) -> JobView:
         spec=replace(spec, env=env, secrets=secrets, base_env=base_env),
         cause=job.cause,
         pause=None if job.state.final else job.pause,
+        expired=job.expired,
         attempts=[
             AttemptView(
                 number=attempt.number,

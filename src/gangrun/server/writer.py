@@ -21,10 +21,11 @@ from gangrun.server.db import state
 from gangrun.server.db.database import Database
 from gangrun.server.links import Link
 from gangrun.server.logs.writing import Logs
+from gangrun.server.own_log import JobNews
+from gangrun.server.shelves.checkpoints import CheckpointFiles
 from gangrun.server.threads import in_thread
 from gangrun.server.watch import Watch
 from gangrun.server.webhook import Announcer
-from gangrun.transport.stores import Store
 
 T = TypeVar("T")
 
@@ -52,7 +53,11 @@ class _Request(NamedTuple):
 
 class Writer:
     def __init__(
-        self, database: Database, logs: Logs, checkpoints: Store, on_commit: list[Callable[[], None]]
+        self,
+        database: Database,
+        logs: Logs,
+        checkpoints: CheckpointFiles,
+        on_commit: list[Callable[[], None]],
     ) -> None:
         self.endings = Watch()
         """By job: woken when it ends."""
@@ -73,6 +78,7 @@ class Writer:
         self._stopped = False
         self._core: Core | None = None
         self._announcer = Announcer(self._load().cluster.jobs.values())
+        self._news = JobNews(self.core.cluster.jobs.values())
         self._tick()
 
     @property
@@ -164,7 +170,7 @@ class Writer:
             )
         self._core = None
         for request in at_fault:
-            request.answer(None, StorageError(str(error)))
+            request.answer(None, type(error)(str(error)))
         for link in self._links.values():
             link.close()
         self._links.clear()
@@ -187,6 +193,7 @@ class Writer:
                 self.endings.wake(job.id)
                 self._logs.watch.wake(job.id)
         self._announcer.hear(batch.changes.jobs.values(), batch.core.cluster.policy.webhook)
+        self._news.hear(batch.changes.jobs.values())
         self.changes.wake("")
         for prune in batch.prunes:
             in_thread(self._prune, prune)

@@ -1,6 +1,7 @@
 """Files on the server, named by their SHA-256, so that each is sent once."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
@@ -66,7 +67,7 @@ def download(
     """To `folder/<digest>`, skipping those that are there."""
     with disk_errors(f"write in {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-        groups = _groups([digest for digest in dict.fromkeys(digests) if not (folder / digest).exists()])
+        groups = _groups([digest for digest in dict.fromkeys(digests) if not _renew(folder / digest)])
         total = done = 0
         if progress:
             total = sum(sum(connection.call("POST", "/v1/blobs/sizes", asked)) for asked in groups)
@@ -101,6 +102,15 @@ def get_manifest(connection: Connection, digest: str) -> Manifest:
         return msgspec.json.decode(data, type=Manifest)
     except msgspec.DecodeError as error:
         raise InvalidError(f"Blob {digest} does not describe a folder ({error}): submit again.") from None
+
+
+def _renew(cached: Path) -> bool:
+    """Whether it is there. A node's cache is trimmed by modification time."""
+    try:
+        os.utime(cached)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def _size(source: Path | bytes) -> int:

@@ -13,7 +13,7 @@ from gangrun import __version__
 from gangrun.model.api import Problem
 from gangrun.model.errors import GangError, InvalidError, UnreachableError
 from gangrun.transport.endpoint import NETWORK_ERRORS, Endpoint
-from gangrun.transport.protocol import AGENT_KEY_HEADER, VERSION_HEADER, error_for
+from gangrun.transport.protocol import AGENT_KEY_HEADER, STANDBY_HEADER, VERSION_HEADER, error_for
 from gangrun.transport.token import parse_token
 
 T = TypeVar("T")
@@ -47,7 +47,9 @@ class Connection:
     def __init__(self, servers: str, token: str) -> None:
         parsed = parse_token(token)
         addresses = [address.strip() for address in servers.split(",") if address.strip()] or [servers]
-        self._endpoints = [Endpoint(address, parsed.ca_hash) for address in addresses]
+        self._endpoints = [
+            Endpoint(address, parsed.ca_hash, wary=len(addresses) > 1) for address in addresses
+        ]
         self._current = self._endpoints[0]
         self._headers = {"Authorization": f"Bearer {parsed}", VERSION_HEADER: __version__}
 
@@ -205,6 +207,8 @@ def _query(params: Params) -> str:
 
 
 def _check_sender(endpoint: Endpoint, reply: http.client.HTTPResponse) -> None:
+    if reply.getheader(STANDBY_HEADER) is not None:
+        raise _NotHandledError(str(_refusal(reply.status, reply.read())))
     if reply.getheader(VERSION_HEADER) is not None:
         return
     reply.close()

@@ -19,7 +19,8 @@ _MAX_IDLE = 8
 
 
 class Endpoint:
-    def __init__(self, address: str, ca_hash: str) -> None:
+    def __init__(self, address: str, ca_hash: str, *, wary: bool = False) -> None:
+        """`wary`: there are others to try, so a frozen server should not be sent a request."""
         try:
             parts = urlsplit(address if "://" in address else f"//{address}")
             host, port = (parts.hostname or "").encode("idna").decode(), parts.port
@@ -37,7 +38,7 @@ class Endpoint:
         self.url = f"{scheme}://{host_port(host, self._port)}{self.prefix}"
         self.tls: ssl.SSLContext | None = None
         """Set once a secure server has been verified."""
-        self._ca_hash = ca_hash
+        self._ca_hash, self._wary = ca_hash, wary
         self._idle: list[tuple[http.client.HTTPConnection, float, int]] = []
         self._lock = threading.Lock()
 
@@ -91,7 +92,10 @@ class Endpoint:
 
     def _dial(self, timeout: float) -> http.client.HTTPConnection:
         if not self.secure:
-            return self._connect(None, timeout)
+            link = self._connect(None, timeout)
+            if self._wary:  # Its kernel would accept the connection all the same. TLS has a handshake.
+                self._greet(link)
+            return link
         if self.tls is not None:
             try:
                 return self._connect(self.tls, timeout)
@@ -116,6 +120,16 @@ class Endpoint:
             ) from None
         self.tls = trust
         return link
+
+    def _greet(self, link: http.client.HTTPConnection) -> None:
+        try:
+            link.request("GET", f"{self.prefix}/healthz")
+            link.getresponse().read()
+            if link.sock is None:
+                link.connect()
+        except BaseException:
+            link.close()
+            raise
 
     def _fetch_ca(self, timeout: float) -> bytes | None:
         """From a server that is not verified yet, so no token goes along."""

@@ -1,5 +1,7 @@
 """What both ends of the HTTP API agree on, besides the types in `model.api`."""
 
+import re
+
 from gangrun.model import errors
 
 DEFAULT_PORT = 7411
@@ -7,6 +9,8 @@ VERSION_HEADER = "gangrun-version"
 """On every reply, which tells the server from a proxy or a stranger."""
 AGENT_KEY_HEADER = "gangrun-agent-key"
 """Tells an agent from the others that share its token."""
+STANDBY_HEADER = "gangrun-standby"
+"""On a reply that means: nothing was done, so ask another server."""
 KEEP_ALIVE_S = 60
 """How long the server keeps an idle connection."""
 MAX_DIGESTS = 10_000
@@ -26,6 +30,12 @@ _ERROR_OF = {status: kind for kind, status in STATUS_OF.items()} | {401: errors.
 
 def error_for(status: int, message: str) -> errors.GangError:
     return _ERROR_OF.get(status, errors.InvalidError if status < 500 else errors.GangError)(message)
+
+
+def release_of(version: str) -> tuple[int, int] | None:
+    """A release is a version's first two numbers. The third changes no field, message or format."""
+    numbers = re.match(r"([0-9]{1,6})\.([0-9]{1,6})", version)
+    return (int(numbers[1]), int(numbers[2])) if numbers else None
 
 
 def is_loopback(host: str) -> bool:

@@ -17,14 +17,15 @@ from gangrun.server.accounts.visits import Visits
 from gangrun.server.db import schema
 from gangrun.server.db.database import Database
 from gangrun.server.db.state import put, to_document
-from gangrun.transport.disk import disk_errors, write_file
+from gangrun.server.shelves.home import Home
 from gangrun.transport.token import Token
 
 _FILES = {"admin.token": Role.ADMIN, "agent.token": Role.AGENT}
 
 
 class Tokens:
-    def __init__(self, database: Database, data: Path, ca_hash: str, visits: Visits) -> None:
+    def __init__(self, database: Database, data: Path, home: Home, ca_hash: str, visits: Visits) -> None:
+        self._home = home
         self._database, self._data, self._ca_hash, self._visits = database, data, ca_hash, visits
         with database.reading() as connection:
             rows = connection.execute(select(schema.tokens)).all()
@@ -77,8 +78,7 @@ class Tokens:
         key, token = next((key, token) for key, token in self._known.items() if token.id == token_id)
         revoked = replace(token, revoked_at=token.revoked_at or time.time())
         if token_id in _FILES:
-            with disk_errors(f"write in the data folder {self._data}"):
-                write_file(self._data / token_id, f"{self._new_token()}\n".encode())
+            self._home.store_key(token_id, f"{self._new_token()}\n".encode())
             del self._known[key]
             self.in_folder[token.role] = self._read_file(token_id)
         else:

@@ -14,10 +14,10 @@ from gangrun.model.api import DrainRequest, NodeView, QueueView, ServerInfo, Usa
 from gangrun.model.errors import NotFoundError
 from gangrun.model.job import JobState
 from gangrun.model.policy import Policy
-from gangrun.server import accounting, discretion, views
+from gangrun.server import accounting, discretion, releases, views
 from gangrun.server.api import auditing
 from gangrun.server.api.access import FOR_ANY_TOKEN, FOR_ANYONE, FOR_READERS, caller_of
-from gangrun.server.api.requests import Call, services_of
+from gangrun.server.api.requests import Call, convert, services_of
 from gangrun.server.batch import Batch
 from gangrun.server.db import history
 from gangrun.server.threads import in_thread
@@ -88,9 +88,11 @@ async def read_policy(request: Call) -> Policy:
 
 @put("/policy")
 async def set_policy(request: Call, data: JSONBody[Policy]) -> Policy:
-    """Replaces the whole policy."""
-    await in_thread(check_engines, data)
+    """Replaces the whole policy. A client of an older release leaves alone the settings that it lacks."""
     writer = services_of(request).writer
+    if releases.is_older(request.scope):
+        data = convert(releases.keep_unmentioned(await request.json(), writer.core.cluster.policy), Policy)
+    await in_thread(check_engines, data)
     auditing.describe(request, discretion.differences(writer.core.cluster.policy, data))
     await writer.run(lambda batch: batch.apply(events.SetPolicy(data)))
     return data

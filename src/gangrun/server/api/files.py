@@ -20,7 +20,7 @@ from gangrun.server.blobs import BlobUpload
 from gangrun.server.db import history
 from gangrun.server.threads import in_thread, iterate_in_thread
 from gangrun.transport import pack
-from gangrun.transport.disk import CHUNK, PartialFile, disk_errors, read_chunks
+from gangrun.transport.disk import CHUNK, PartialFile, disk_errors
 from gangrun.transport.protocol import MAX_DIGESTS
 from gangrun.transport.stores.base import changed
 
@@ -95,25 +95,21 @@ async def list_results(request: Call, job_id: JobId) -> list[NodeResults]:
 async def upload_checkpoint_file(request: Call, key: FromQuery[str], digest: FromQuery[str]) -> None:
     """The body is the file. It is verified, and on disk before this answers."""
     checkpoint_rights.check_writer(services_of(request), caller_of(request), key)
-    store = services_of(request).checkpoints
-    with disk_errors(f"write in the server's checkpoint store {store.root}"):
-        path = await in_thread(store.prepare, key)
-        with await in_thread(PartialFile, path.parent) as partial:
-            async for chunk in _body(request):
-                await in_thread(partial.write, chunk)
-            if partial.digest != digest:
-                raise changed(key)
-            await in_thread(lambda: partial.publish(path, durable=True))
+    shelf = services_of(request).checkpoints.shelf
+    doing = f"write in the server's checkpoint store {shelf.name}"
+    with disk_errors(doing), await in_thread(PartialFile, shelf.scratch) as partial:
+        async for chunk in _body(request):
+            await in_thread(partial.write, chunk)
+        if partial.digest != digest:
+            raise changed(key)
+        await in_thread(shelf.put, key, partial)
 
 
 @get("/checkpoint-files", opt=_SHARED, media_type=_BYTES)
 async def fetch_checkpoint_file(request: Call, key: FromQuery[str]) -> Stream:
     """410 means that the store is there and the file is not."""
     checkpoint_rights.check_reader(services_of(request), caller_of(request), key)
-    store = services_of(request).checkpoints
-    with disk_errors(f"read the server's checkpoint store {store.root}"):
-        path = await in_thread(store.find, key)
-    return Stream(iterate_in_thread(read_chunks(path)))
+    return Stream(iterate_in_thread(await in_thread(services_of(request).checkpoints.read, key)))
 
 
 @post("/checkpoint-files/check", status_code=204, opt=_AGENTS)

@@ -95,7 +95,7 @@ async def read_logs(
         log = services.logs.of(job.id, job.uid)
         lines: list[LogLine] = []
         if position != log.size:
-            lines, position = await in_thread(read_page, log.path, log.size, position, tail, selection)
+            lines, position = await in_thread(read_page, log, log.size, position, tail, selection)
             job = services.job(job_id)
         tail = None
         page = LogPage(lines, position, position < services.logs.of(job.id, job.uid).size, job.state.final)

@@ -103,6 +103,14 @@ async def _listen(socket: Socket, link: Link, writer: Writer) -> None:
         passing = isinstance(error, ConflictError | StorageError | UnreachableError)
         await send(socket, encode(wire.Refused(str(error), final=not passing)))
         return
+    _log.info("Node %s connected.", link.name, extra={"event": "node_connected", "node": link.name})
+    try:
+        await _hear(socket, link, writer)
+    finally:
+        _log.info("Node %s disconnected.", link.name, extra={"event": "node_disconnected", "node": link.name})
+
+
+async def _hear(socket: Socket, link: Link, writer: Writer) -> None:
     while True:
         try:
             message = _AFTER_HELLO.decode(await receive(socket))

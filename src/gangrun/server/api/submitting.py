@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gangrun.model.api import EngineRequest, Rerun, Submission, Submitted
 from gangrun.model.errors import ConflictError, NotFoundError
+from gangrun.model.job import Belonging
 from gangrun.model.spec import ArraySpec, JobSpec
 from gangrun.server.api import auditing
 from gangrun.server.api.access import FOR_OWNER, FOR_USERS, caller_of, require_owner
@@ -34,6 +35,9 @@ async def rerun(request: Call, job_id: JobId, data: JSONBody[Rerun]) -> Submitte
         raise no_such_job(job_id)
     if jobs[0].spec.start_once:
         raise ConflictError(f"Job {job_id} starts only once: have what submitted it try again.")
+    has_code = jobs[0].spec.snapshot or jobs[0].spec.payload
+    if has_code and all(Belonging.SNAPSHOTS in job.expired for job in jobs):
+        raise ConflictError(f"The policy's retention has deleted the code of job {job_id}: use `gang run`.")
     members = [job.array for job in jobs if job.array]
     array = ArraySpec([member.index for member in members], members[0].limit) if members else None
     spec = _changed(jobs[0].spec, data.changes)

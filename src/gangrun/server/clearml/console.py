@@ -6,11 +6,11 @@ a lost reply, the console is read back and only what it lacks is sent.
 
 from collections import Counter
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 from gangrun.engines.clearml.api import Api
 from gangrun.model.api import LogLine
+from gangrun.server.logs.log import JobLog
 from gangrun.server.logs.reading import Selection, read_page
 
 _READ_BACK_EVENTS = 1000
@@ -30,7 +30,7 @@ class Console:
         """All of the log before it has been sent, and perhaps more."""
         self._in_doubt = True
 
-    def send_page(self, log: Path, size: int) -> bool:
+    def send_page(self, log: JobLog, size: int) -> bool:
         """Returns whether there is more."""
         read, following = read_page(log, size, self.cursor, None, Selection())
         if lines := [_tagged(line) for line in read]:

@@ -12,6 +12,7 @@ from gangrun.model.job import Job, JobState
 from gangrun.server.clearml import bookmark
 from gangrun.server.clearml.console import Console
 from gangrun.server.clearml.scalars import Scalars
+from gangrun.server.logs.log import JobLog
 from gangrun.server.metrics.files import MetricFiles
 from gangrun.server.metrics.reading import Reader
 
@@ -24,7 +25,7 @@ class Moment(NamedTuple):
     """A job as it was at one time. If it had ended by then, all that it printed and measured was stored."""
 
     job: Job
-    log: Path
+    log: JobLog
     log_size: int
 
 

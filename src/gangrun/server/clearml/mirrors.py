@@ -181,7 +181,7 @@ class Mirrors:
 
         job = self._services.job(job_id)
         log = self._services.logs.of(job.id, job.uid)
-        return Moment(copy(job), log.path, log.size)
+        return Moment(copy(job), log, log.size)
 
     def _drop(self, job: str) -> None:
         del self._entries[job]

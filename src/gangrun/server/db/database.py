@@ -1,27 +1,26 @@
-"""Opening the database, and bringing it up to date."""
+"""What the server asks of a database, and bringing one up to date."""
 
-import os
-import sqlite3
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager
 
-from sqlalchemy import URL, Connection, create_engine, event, inspect, text
+from sqlalchemy import Connection, Engine, inspect, text
 from sqlalchemy.exc import DBAPIError, IntegrityError, ProgrammingError
 
-from gangrun.model.errors import ConflictError, StorageError
+from gangrun import __version__
+from gangrun.model.errors import ConflictError, GangError
 from gangrun.server.db.schema import REVISION
 
 
-class Database:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        if not path.exists():  # Jobs' variables may hold secrets.
-            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-        self._engine = create_engine(
-            URL.create("sqlite", database=str(path)), pool_size=4, max_overflow=-1, pool_use_lifo=True
-        )
-        event.listen(self._engine, "connect", _configure)
+class Database(ABC):
+    def __init__(self, engine: Engine, name: str) -> None:
+        self._engine = engine
+        self.name = name
+        """To begin a sentence with."""
+
+    @property
+    def dialect(self) -> str:
+        return self._engine.dialect.name
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
@@ -31,48 +30,74 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        """One transaction, on disk when the block ends. Only the event loop's thread writes."""
+        """One transaction, on disk when the block ends. Each table has one thread that writes it."""
         with self._errors("write"), self._engine.begin() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
-    def migrate(self) -> None:
+    def revision(self) -> str | None:
+        """None if it is empty. One that is newer than this release is refused."""
         with self.reading() as connection:
             stamped = inspect(connection).has_table("alembic_version")
             revision = connection.scalar(text("SELECT version_num FROM alembic_version")) if stamped else None
+        refuse_newer(revision, self.name)
+        return revision
+
+    def migrate(self) -> None:
+        """All the way, or not at all."""
+        revision = self.revision()
         if revision == REVISION:
             return
-        if revision is not None and revision > REVISION:
-            raise ConflictError(
-                f"The data folder {self._path.parent} was written by a newer gangrun: upgrade gangrun here."
-            )
-        from alembic import command, config  # Slow to import, and seldom needed.
-
+        if revision is not None:
+            self._before_migrating(revision)
         with self.writing() as connection:
-            setup = config.Config(attributes={"connection": connection})
-            setup.set_main_option("script_location", "gangrun.server.db:migrations")
-            command.upgrade(setup, "head")
+            upgrade(connection)
+
+    def confirm(self) -> None:  # noqa: B027
+        """Raises if another server has taken over."""
+
+    @abstractmethod
+    def backing_up(self) -> AbstractContextManager[Connection]:
+        """Shows one moment's state, and keeps any server from deleting files meanwhile."""
+
+    @abstractmethod
+    def may_delete_files(self) -> bool:
+        """Ask after the commit that made them unneeded: a backup that begins later does not want them."""
 
     def close(self) -> None:
         self._engine.dispose()
+
+    @abstractmethod
+    def _before_migrating(self, revision: str) -> None: ...
+
+    @abstractmethod
+    def _explain(self, verb: str, error: DBAPIError) -> GangError: ...
 
     @contextmanager
     def _errors(self, verb: str) -> Iterator[None]:
         try:
             yield
-        except (IntegrityError, ProgrammingError):
-            raise
         except DBAPIError as error:
-            damaged = type(error.orig) is sqlite3.DatabaseError
-            advice = "restore it from a backup" if damaged else "free some space there, or check the disk"
-            raise StorageError(
-                f"The server cannot {verb} its database {self._path} ({error.orig}), "
-                f"so nothing was changed: {advice}."
-            ) from None
+            forbidden = getattr(error.orig, "sqlstate", None) in _FORBIDDEN
+            if isinstance(error, IntegrityError | ProgrammingError) and not forbidden:
+                raise  # A bug, which needs its traceback.
+            raise self._explain(verb, error) from None
 
 
-def _configure(connection: sqlite3.Connection, _: object) -> None:
-    connection.isolation_level = None  # Left to itself, the driver would run DDL outside the transaction.
-    connection.execute("PRAGMA journal_mode=WAL")
-    connection.execute("PRAGMA synchronous=FULL")
-    connection.execute(f"PRAGMA journal_size_limit={16 << 20}")
+_FORBIDDEN = ("42501", "3F000")
+"""SQL's codes for a missing privilege, and for no schema to create tables in."""
+
+
+def upgrade(connection: Connection) -> None:
+    from alembic import command, config  # Slow to import, and seldom needed.
+
+    setup = config.Config(attributes={"connection": connection})
+    setup.set_main_option("script_location", "gangrun.server.db:migrations")
+    command.upgrade(setup, "head")
+
+
+def refuse_newer(revision: str | None, name: str) -> None:
+    if revision is not None and str(revision) > REVISION:
+        raise ConflictError(
+            f"{name} was written by a newer gangrun (format {revision}, while gangrun {__version__} "
+            f"knows up to {REVISION}): upgrade gangrun here."
+        )

@@ -1,5 +1,6 @@
 """What is stored but is not the core's: ended jobs, submission keys, results and past usage."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from gangrun.server.db import schema
 from gangrun.server.db.database import Database
 from gangrun.server.db.state import put, to_document
 
+_MOST_ROWS = 2**31 - 1
 _jobs = schema.jobs.c
 _JOB = msgspec.json.Decoder(Job)
 _BY_ID = select(_jobs.document).where(or_(_jobs.id == bindparam("id"), _jobs.array_id == bindparam("id")))
@@ -40,7 +42,8 @@ def find_jobs(database: Database, job_id: str) -> list[Job]:
 
 def list_jobs(database: Database, wanted: JobFilter) -> Iterator[Job]:
     """Newest first."""
-    query = select(_jobs.document).limit(wanted.limit)
+    query = select(_jobs.document).limit(wanted.limit and min(wanted.limit, _MOST_ROWS))
+    on_sqlite = database.dialect == "sqlite"
     if wanted.ended:
         query = query.where(_jobs.ended_at.is_not(None)).order_by(_jobs.ended_at.desc())
     else:
@@ -50,15 +53,33 @@ def list_jobs(database: Database, wanted: JobFilter) -> Iterator[Job]:
     if wanted.states:
         state = _jobs.state.in_(sorted({state.value for state in wanted.states}))
         # Unended jobs are the few; SQLite, knowing no better, may walk a user's whole history for them.
-        query = query.where(state if any(state.final for state in wanted.states) else func.unlikely(state))
+        few = on_sqlite and not any(state.final for state in wanted.states)
+        query = query.where(func.unlikely(state) if few else state)
     if wanted.name is not None:
         pattern = wanted.name.replace("[!", "[^")
+        operator, pattern = ("GLOB", pattern) if on_sqlite else ("~", _as_regex(pattern))
         query = query.where(
-            or_(_jobs.name == wanted.name, _jobs.name.op("GLOB", is_comparison=True)(pattern))
+            or_(_jobs.name == wanted.name, _jobs.name.op(operator, is_comparison=True)(pattern))
         )
     with database.reading() as connection:
         for document in connection.scalars(query):
             yield _JOB.decode(document)
+
+
+def _as_regex(pattern: str) -> str:
+    """For PostgreSQL, which has no GLOB."""
+
+    def literal(letter: str) -> str:
+        return f"\\U{ord(letter):08x}"
+
+    def translate(found: re.Match[str]) -> str:
+        if found["set"] is None:
+            return {"*": ".*", "?": "."}.get(found[0][0]) or literal(found[0])
+        ranges = re.findall(r"(?s)(.)(?:-(.))?", found["set"])
+        spans = (f"{literal(low)}-{literal(max(low, high))}" for low, high in ranges)
+        return f"[{found['not']}{''.join(spans)}]"
+
+    return "^" + re.sub(r"(?s)\[(?P<not>\^?)(?P<set>.[^]]*)\]|\*+|.", translate, pattern) + "$"
 
 
 def find_submission(database: Database, user: str, key: str) -> Submitted | None:

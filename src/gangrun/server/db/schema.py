@@ -1,10 +1,23 @@
 """The tables. A change here needs a migration, and `REVISION` set to it."""
 
-from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
 
 REVISION = "0001"
 
 metadata = MetaData()
+_BORROWS = text("borrows IS NOT NULL")
 
 jobs = Table(
     "jobs",
@@ -18,13 +31,18 @@ jobs = Table(
     Column("queue", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("ended_at", Double),
+    Column("expired", Integer, nullable=False),
+    Column("snapshot", Text),
+    Column("payload", Text),
+    Column("borrows", Text),
     Column("document", Text, nullable=False),
     # With the name in it, a search by pattern reads no documents that it does not return.
     Index("jobs_by_age", "serial", "array_index", "name"),
     Index("jobs_by_state", "state", "serial", "array_index"),
     Index("jobs_by_user", "user", "serial", "array_index", "state", "name"),
     Index("jobs_by_queue", "queue", "serial", "array_index", "state"),
-    Index("jobs_by_end", "ended_at"),
+    Index("jobs_by_end", "ended_at", "expired"),
+    Index("jobs_by_loan", "borrows", sqlite_where=_BORROWS, postgresql_where=_BORROWS),
     Index("jobs_by_array", "array_id", "serial", "array_index"),
 )
 
@@ -105,3 +123,44 @@ settings = Table(
     Column("name", Text, primary_key=True),
     Column("document", Text, nullable=False),
 )
+
+leftovers = Table(
+    "leftovers",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("document", Text, nullable=False),
+)
+"""Files that ended jobs no longer own, and that are yet to be deleted."""
+
+blobs = Table(
+    "blobs",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("wanted_at", Double, nullable=False),
+)
+"""Only for blobs in S3."""
+
+log_pieces = Table(
+    "log_pieces",
+    metadata,
+    Column("log", Text, primary_key=True),
+    Column("end", BigInteger, primary_key=True),
+    Column("attempt", Integer, nullable=False),
+    Column("node", Text, nullable=False),
+    Column("spool_end", BigInteger, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+)
+"""Only on PostgreSQL."""
+
+metric_pieces = Table(
+    "metric_pieces",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("serial", BigInteger, primary_key=True),
+    Column("image", Boolean, nullable=False),
+    Column("resumed_step", BigInteger),
+    Column("data", LargeBinary, nullable=False),
+)
+"""Only on PostgreSQL."""

@@ -1,23 +1,25 @@
 """The core's state: loaded at the start, and saved change by change."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import msgspec
 from sqlalchemy import Connection, Executable, Table, delete, select
-from sqlalchemy.dialects.sqlite import insert
 
 from gangrun.core.effects import Stored
 from gangrun.model.allocation import Allocation
 from gangrun.model.api import Submitted
-from gangrun.model.job import Job, JobState, Usage
+from gangrun.model.job import Belonging, Job, JobState, Usage
 from gangrun.model.node import Node
 from gangrun.model.policy import Policy
 from gangrun.server.db import schema
 from gangrun.server.db.database import Database
 
 _FAIR_SHARE_S = 14 * 86400
+_BITS = {kind: 1 << index for index, kind in enumerate(Belonging)}
 
 
 @dataclass
@@ -57,7 +59,7 @@ def load(database: Database, now: float) -> Stored:
 def save(database: Database, changes: Changes) -> None:
     settings = {"policy": changes.policy, "last_serial": changes.last_serial}
     rows = {
-        schema.jobs: [_job_row(job) for job in changes.jobs.values()],
+        schema.jobs: [job_row(job) for job in changes.jobs.values()],
         schema.nodes: _named(changes.nodes),
         schema.allocations: _named(changes.allocations),
         schema.settings: _named(settings),
@@ -83,7 +85,7 @@ def save(database: Database, changes: Changes) -> None:
 
 def put(connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
     if rows:
-        connection.execute(_upsert(table), rows)
+        connection.execute(_upsert(table, connection.dialect.name), rows)
 
 
 def to_document(value: object) -> str:
@@ -91,10 +93,11 @@ def to_document(value: object) -> str:
 
 
 @cache
-def _upsert(table: Table) -> Executable:
-    statement = insert(table)
+def _upsert(table: Table, dialect: str) -> Executable:
+    statement = import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
     updated = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
-    return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=updated)
+    upsert: Executable = statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=updated)
+    return upsert
 
 
 def _named(values: dict[str, Any]) -> list[dict[str, Any]]:
@@ -103,7 +106,12 @@ def _named(values: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _job_row(job: Job) -> dict[str, Any]:
+def mask_of(kinds: Iterable[Belonging]) -> int:
+    return sum(_BITS[kind] for kind in kinds)
+
+
+def job_row(job: Job) -> dict[str, Any]:
+    has_code = Belonging.SNAPSHOTS not in job.expired
     return {
         "id": job.id,
         "serial": job.serial,
@@ -114,5 +122,9 @@ def _job_row(job: Job) -> dict[str, Any]:
         "queue": job.spec.queue,
         "state": job.state.value,
         "ended_at": job.ended_at,
+        "expired": mask_of(job.expired),
+        "snapshot": job.spec.snapshot if has_code else None,
+        "payload": job.spec.payload if has_code else None,
+        "borrows": job.inherited[0].prefix if job.inherited else None,
         "document": to_document(job),
     }

@@ -1,1 +1,1 @@
-"""Jobs' output: one append-only file a job, outside the database."""
+"""Jobs' output: one append-only log a job, in a file or in PostgreSQL."""

@@ -1,13 +1,13 @@
 """Pages of a job's log. It blocks."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO, Literal
 
 from gangrun.keeper import spool
 from gangrun.model.api import LogLine
 from gangrun.model.errors import InvalidError
 from gangrun.server.logs import records
+from gangrun.server.logs.log import JobLog
 from gangrun.transport.disk import disk_errors
 
 _END_OF_TIME = 1e11
@@ -39,14 +39,14 @@ class Selection:
 
 
 def read_page(
-    path: Path, size: int, cursor: int, tail: int | None, selection: Selection
+    log: JobLog, size: int, cursor: int, tail: int | None, selection: Selection
 ) -> tuple[list[LogLine], int]:
     """Lines from the log's first `size` bytes, and the cursor that follows them."""
     if cursor >= size:  # Beyond it, if a power failure took the log's end.
         return [], size
     lines: list[LogLine] = []
     try:
-        with disk_errors(f"read the log {path}"), path.open("rb") as file:
+        with disk_errors(f"read the log {log.name}"), log.open() as file:
             skip = 0
             if tail is not None and cursor == 0:
                 cursor, skip = _find_tail(file, size, tail, selection)
@@ -60,7 +60,7 @@ def read_page(
         if not lines:
             raise InvalidError(
                 f"The log has no record at byte {error}: pass a cursor that the server gave; "
-                f"if it is one, {path} is damaged there, and --tail reads what follows."
+                f"if it is one, {log.name} is damaged there, and --tail reads what follows."
             ) from None
     return lines, cursor
 

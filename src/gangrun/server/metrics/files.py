@@ -4,12 +4,14 @@ import sqlite3
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from gangrun.model.errors import ConflictError, StorageError
+from gangrun.model.points import PointsChunk
+from gangrun.transport.disk import disk_errors
 
 _KEPT_OPEN = 64
 _FORMAT = 1
@@ -61,6 +63,18 @@ class JobFile:
             with connection:
                 connection.execute("BEGIN")
                 yield connection
+
+    def taking(
+        self, chunk: PointsChunk, resumed_step: int | None
+    ) -> AbstractContextManager[sqlite3.Connection]:
+        """The transaction that takes a chunk in."""
+        return self.transaction()
+
+    def delete(self) -> None:
+        with self._lock, disk_errors(f"delete {self.path}"):
+            self._close()
+            for ending in ("-wal", "-shm", ""):
+                Path(f"{self.path}{ending}").unlink(missing_ok=True)
 
     def make_durable(self) -> None:
         with self._lock, self._errors():
@@ -114,7 +128,7 @@ class MetricFiles:
     def of(self, job: str, uid: str) -> JobFile:
         path = self._path(job, uid)
         with self._lock:
-            file = self._recent[path] = self._files.setdefault(path, JobFile(path))
+            file = self._recent[path] = self._files.setdefault(path, self._new(path))
             self._recent.move_to_end(path)
             oldest = self._recent.popitem(last=False)[1] if len(self._recent) > _KEPT_OPEN else None
         if oldest:
@@ -126,15 +140,19 @@ class MetricFiles:
 
     def remove(self, job: str, uid: str) -> None:
         if file := self.existing(job, uid):
-            file.close()
-            for ending in ("-wal", "-shm", ""):
-                Path(f"{file.path}{ending}").unlink(missing_ok=True)
+            file.delete()
+
+    def trim_cache(self) -> None:
+        """For files that are only copies."""
 
     def close(self) -> None:
         with self._lock:
             files = list(self._recent.values())
         for file in files:
             file.close()
+
+    def _new(self, path: Path) -> JobFile:
+        return JobFile(path)
 
     def _path(self, job: str, uid: str) -> Path:
         return self._root / f"{job}-{uid}.db"

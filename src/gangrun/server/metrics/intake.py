@@ -27,7 +27,7 @@ def take(file: JobFile, chunk: PointsChunk, resumed_step: int | None) -> Taken:
             "The chunk does not hold whole points: see that the agent's release is the server's."
         )
     attempt = chunk.run.attempt
-    with file.transaction() as db:
+    with file.taking(chunk, resumed_step) as db:
         found = db.execute("SELECT offset FROM offsets WHERE attempt = ? AND node = ?", (attempt, chunk.node))
         (offset,) = found.fetchone() or (0,)
         if chunk.offset != offset:

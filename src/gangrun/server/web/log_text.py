@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from pathlib import Path
 
 from litestar import get
 from litestar.response import Stream
@@ -11,6 +10,7 @@ from gangrun.model.api import LogLine
 from gangrun.server.api.access import FOR_READERS
 from gangrun.server.api.jobs import Count, Search
 from gangrun.server.api.requests import Call, JobId, services_of
+from gangrun.server.logs.log import JobLog
 from gangrun.server.logs.reading import Selection, read_page
 from gangrun.server.threads import iterate_in_thread
 
@@ -26,7 +26,7 @@ async def download_logs(
     parts = {"job": job.id, "attempt": attempt, "rank": rank}
     name = "-".join(f"{word}-{value}" for word, value in parts.items() if value is not None)
     return Stream(
-        iterate_in_thread(_pages(log.path, log.size, Selection(rank, attempt, search))),
+        iterate_in_thread(_pages(log, log.size, Selection(rank, attempt, search))),
         headers={
             "content-disposition": f'attachment; filename="{name}.log"',
             "x-content-type-options": "nosniff",
@@ -34,10 +34,10 @@ async def download_logs(
     )
 
 
-def _pages(path: Path, size: int, selection: Selection) -> Iterator[bytes]:
+def _pages(log: JobLog, size: int, selection: Selection) -> Iterator[bytes]:
     cursor = 0
     while cursor < size:
-        lines, cursor = read_page(path, size, cursor, None, selection)
+        lines, cursor = read_page(log, size, cursor, None, selection)
         yield "".join(map(_text, lines)).encode()
 
 

@@ -140,7 +140,14 @@ class Agent:
                 self._stage.tell(self.name, "is connected")
                 self._welcomed, self._pause_s = True, 0.1
                 self._speak()
-            case wire.Heartbeat() | wire.Refused() | wire.Prefetch() | wire.Exec() | wire.Dismiss():
+            case (
+                wire.TrimCaches()
+                | wire.Heartbeat()
+                | wire.Refused()
+                | wire.Prefetch()
+                | wire.Exec()
+                | wire.Dismiss()
+            ):
                 pass
             case wire.PruneStore():
                 self._later(self._stage.span(0.01, 30), partial(self._stage.store.prune, order.prune))

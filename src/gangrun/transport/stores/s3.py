@@ -23,84 +23,101 @@ _SETTINGS = {
 
 class S3Store(Store):
     def __init__(self, url: str, env: Mapping[str, str]) -> None:
-        self._url = url
-        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
-        self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
-        if not self._bucket:
-            raise InvalidError(f"{url!r} names no bucket: write it like s3://bucket/prefix.")
-        try:
-            from boto3.s3.transfer import TransferConfig
-        except ImportError:
-            raise InvalidError(
-                f"The checkpoint store {url} needs boto3 on this machine: pip install 'gangrun[s3]'."
-            ) from None
-        self._transfer = TransferConfig(multipart_chunksize=16 << 20, max_concurrency=4)
-        with self._errors():
-            try:
-                self._s3 = _client(env)
-            except ValueError as error:
-                raise InvalidError(f"Cannot use {url} ({error}): check AWS_ENDPOINT_URL.") from None
+        self._bucket = Bucket(url, env)
 
     def check(self) -> None:
-        probe = f"{self._prefix}.gangrun-check-{os.urandom(8).hex()}"
-        with self._errors():
-            self._s3.put_object(Bucket=self._bucket, Key=probe, Body=b"")
-            self._s3.delete_object(Bucket=self._bucket, Key=probe)
+        bucket = self._bucket
+        probe = f"{bucket.prefix}.gangrun-check-{os.urandom(8).hex()}"
+        with bucket.errors():
+            bucket.s3.put_object(Bucket=bucket.name, Key=probe, Body=b"")
+            bucket.s3.delete_object(Bucket=bucket.name, Key=probe)
 
     def put(self, key: str, source: Path, entry: FileEntry, progress: Callable[[], None]) -> None:
-        with disk_errors(f"read {source}"), self._errors():
+        bucket = self._bucket
+        with disk_errors(f"read {source}"), bucket.errors():
             if source.stat().st_size != entry.size:
                 raise changed(source)
-            self._s3.upload_file(
+            bucket.s3.upload_file(
                 str(source),
-                self._bucket,
-                self._key(key),
+                bucket.name,
+                bucket.key(key),
                 Callback=lambda _: progress(),
-                Config=self._transfer,
+                Config=bucket.transfer,
             )
         progress()
 
     def get(self, key: str, destination: Path, entry: FileEntry) -> None:
         from botocore.exceptions import ClientError
 
-        with disk_errors(f"write {destination}"), self._errors():
+        bucket = self._bucket
+        with disk_errors(f"write {destination}"), bucket.errors():
             destination.parent.mkdir(parents=True, exist_ok=True)
             with PartialFile(destination.parent, 0o777 if entry.executable else 0o666) as partial:
                 try:
                     with partial.path.open("r+b") as file:  # Its parts arrive in any order.
-                        self._s3.download_fileobj(self._bucket, self._key(key), file, Config=self._transfer)
+                        bucket.s3.download_fileobj(bucket.name, bucket.key(key), file, Config=bucket.transfer)
                 except ClientError as error:
                     if error.response["Error"].get("Code") not in ("404", "NoSuchKey"):
                         raise
                     # A missing bucket is a bare 404 too, and fails this.
-                    self._s3.list_objects_v2(Bucket=self._bucket, Prefix=self._key(key), MaxKeys=1)
+                    bucket.s3.list_objects_v2(Bucket=bucket.name, Prefix=bucket.key(key), MaxKeys=1)
                     raise missing(key) from None
                 verify(key, entry, partial.path.stat().st_size, digest_file(partial.path))
                 partial.publish(destination)
 
     def prune(self, prune: Prune) -> None:
-        folder = self._key(prune.prefix) + "/"
-        with self._errors():
-            for page in self._s3.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=folder
-            ):
-                keys = [found["Key"] for found in page.get("Contents", [])]
-                old = [{"Key": key} for key in keys if doomed(prune, key[len(folder) :].partition("/")[0])]
-                if not old:
-                    continue
-                reply = self._s3.delete_objects(Bucket=self._bucket, Delete={"Objects": old, "Quiet": True})
-                if failures := reply.get("Errors"):
-                    raise StorageError(
-                        f"Cannot delete old checkpoints in {self._url} ({failures[0].get('Code')}): "
-                        "check the bucket's policy."
-                    )
+        folder = self._bucket.key(prune.prefix) + "/"
+        for keys in self._bucket.pages(folder):
+            self._bucket.delete([key for key in keys if doomed(prune, key[len(folder) :].partition("/")[0])])
 
-    def _key(self, key: str) -> str:
+
+class Bucket:
+    """A client for the keys under one `s3://` URL."""
+
+    def __init__(self, url: str, env: Mapping[str, str]) -> None:
+        self._url = url
+        self.name, _, prefix = url.removeprefix("s3://").partition("/")
+        self.prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
+        if not self.name:
+            raise InvalidError(f"{url!r} names no bucket: write it like s3://bucket/prefix.")
+        try:
+            from boto3.s3.transfer import TransferConfig
+        except ImportError:
+            raise InvalidError(
+                f"The store {url} needs boto3 on this machine: pip install 'gangrun[s3]'."
+            ) from None
+        self.transfer = TransferConfig(multipart_chunksize=16 << 20, max_concurrency=4)
+        with self.errors():
+            try:
+                self.s3 = _client(env)
+            except ValueError as error:
+                raise InvalidError(f"Cannot use {url} ({error}): check AWS_ENDPOINT_URL.") from None
+
+    def pages(self, start: str) -> Iterator[list[str]]:
+        """Of the whole keys that begin so."""
+        with self.errors():
+            for page in self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=start):
+                yield [found["Key"] for found in page.get("Contents", [])]
+
+    def delete(self, keys: list[str]) -> None:
+        """Up to a page of whole keys."""
+        if not keys:
+            return
+        with self.errors():
+            objects = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
+            failures = self.s3.delete_objects(Bucket=self.name, Delete=objects).get("Errors")
+        if failures:
+            raise StorageError(
+                f"Cannot delete old files in {self._url} ({failures[0].get('Code')}): "
+                "check the bucket's policy."
+            )
+
+    def key(self, key: str) -> str:
         split_path(key)
-        return self._prefix + key
+        return self.prefix + key
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def errors(self) -> Iterator[None]:
         from boto3.exceptions import Boto3Error
         from botocore.exceptions import BotoCoreError, ClientError
         from s3transfer.exceptions import RetriesExceededError

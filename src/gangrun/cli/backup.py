@@ -1,0 +1,63 @@
+"""`gang backup` and `gang restore`."""
+
+from pathlib import Path
+
+import click
+
+from gangrun.cli import output
+from gangrun.cli.storage_options import storage_options
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+_data_option = click.option(
+    "--data", required=True, metavar="DIR", type=_FOLDER, help="The server's data folder."
+)
+
+
+@click.command()
+@click.argument("folder", type=_FOLDER)
+@_data_option
+@storage_options
+@click.option("--no-checkpoints", is_flag=True, help="Leave out the checkpoints that the server stores.")
+def backup(folder: Path, data: Path, db: str | None, blobs: str | None, no_checkpoints: bool) -> None:
+    """Copy all that a server stores, while it runs.
+
+    Run it on the server's machine, as its account. FOLDER must be new, and will hold the cluster's keys.
+
+    \b
+    Examples:
+      gang backup /backups/gang-monday --data /var/lib/gangrun
+      gang backup /backups/gang-monday --data /var/lib/gangrun --db postgresql://gang@db/gang
+    """
+    from gangrun.server.housekeeping.backup import back_up
+
+    jobs = back_up(_whole(data), db, blobs, _whole(folder), checkpoints=not no_checkpoints)
+    output.say(f"Backed up {_jobs(jobs)} to {folder}.")
+
+
+@click.command()
+@click.argument("folder", type=_FOLDER)
+@_data_option
+@storage_options
+def restore(folder: Path, data: Path, db: str | None, blobs: str | None) -> None:
+    """Make a server's data from a backup.
+
+    The destination must have no jobs, and no server running. It need not be of the backup's kind, so this
+    also moves a cluster between SQLite and PostgreSQL, or between a folder and S3.
+
+    \b
+    Examples:
+      gang restore /backups/gang-monday --data /var/lib/gangrun
+      gang restore /backups/gang-monday --data /var/lib/gangrun --db postgresql://gang@db/gang
+    """
+    from gangrun.server.housekeeping.backup import restore as restore_from
+
+    jobs = restore_from(_whole(folder), _whole(data), db, blobs)
+    output.say(f"Restored {_jobs(jobs)}. Start `gang server` with the same options; the old tokens work.")
+
+
+def _whole(folder: Path) -> Path:
+    return folder.expanduser().absolute()
+
+
+def _jobs(count: int) -> str:
+    return f"{count} job{'' if count == 1 else 's'}"

@@ -1,0 +1,118 @@
+"""The database as a file in the data folder."""
+
+import fcntl
+import logging
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from sqlalchemy import URL, Connection, create_engine, event
+from sqlalchemy.exc import DBAPIError
+
+from gangrun.model.errors import GangError, StorageError
+from gangrun.server.db.database import Database, refuse_newer
+from gangrun.transport.disk import PartialFile, disk_errors
+
+FILE = "state.db"
+_log = logging.getLogger(__name__)
+
+
+class SqliteDatabase(Database):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._backup_lock = path.with_name("backup.lock")
+        if not path.exists():  # Jobs' variables may hold secrets.
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        engine = create_engine(
+            URL.create("sqlite", database=str(path)), pool_size=4, max_overflow=-1, pool_use_lifo=True
+        )
+        event.listen(engine, "connect", _configure)
+        super().__init__(engine, _describe(path.parent))
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        with super().writing() as connection:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def migrate(self) -> None:
+        super().migrate()
+        with self.reading() as connection:  # So that `check_format` sees it.
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)")
+
+    @contextmanager
+    def backing_up(self) -> Iterator[Connection]:
+        with disk_errors(f"write {self._backup_lock}"):
+            descriptor = os.open(self._backup_lock, os.O_RDONLY | os.O_CREAT, 0o644)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            with self.reading() as connection:
+                connection.exec_driver_sql("BEGIN")
+                yield connection
+        finally:
+            os.close(descriptor)
+
+    def may_delete_files(self) -> bool:
+        with disk_errors(f"read {self._backup_lock}"):
+            try:
+                with self._backup_lock.open() as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except FileNotFoundError:
+                pass
+            except BlockingIOError:
+                return False
+        return True
+
+    def _before_migrating(self, revision: str) -> None:
+        copy = self._path.with_name(f"state-format-{revision}.db")
+        with disk_errors(f"back up {self._path} before upgrading it"):
+            copy_file(self._path, copy)
+        _log.warning("Upgrading the database. The old one is kept as %s.", copy)
+
+    def _explain(self, verb: str, error: DBAPIError) -> GangError:
+        damaged = type(error.orig) is sqlite3.DatabaseError
+        advice = "restore it from a backup" if damaged else "free some space there, or check the disk"
+        return StorageError(
+            f"The server cannot {verb} its database {self._path} ({error.orig}), "
+            f"so nothing was changed: {advice}."
+        )
+
+
+def check_format(data: Path) -> None:
+    """Refuses a newer release's folder, without so much as a lock file made in it."""
+    address = f"{(data / FILE).absolute().as_uri()}?immutable=1"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as connection:
+        for (revision,) in connection.execute("SELECT version_num FROM alembic_version"):
+            refuse_newer(revision, _describe(data))
+
+
+def copy_file(source: Path, destination: Path) -> None:
+    """One moment's state of an SQLite file, which may be in use."""
+    # Reading one that uses a WAL makes files beside it, which a backup's disk may not allow.
+    frozen = not os.access(source.parent, os.W_OK) and not Path(f"{source}-wal").exists()
+    address = f"{source.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
+    with PartialFile(destination.parent, 0o600) as partial:
+        try:
+            with (
+                closing(sqlite3.connect(address, uri=True)) as original,
+                closing(sqlite3.connect(partial.path)) as copy,
+            ):
+                original.backup(copy)
+        except sqlite3.Error as error:
+            raise StorageError(
+                f"Cannot copy {source} to {destination} ({error}): check both disks, and their free space."
+            ) from None
+        partial.publish(destination, durable=True)
+
+
+def _describe(data: Path) -> str:
+    return f"The data folder {data}"
+
+
+def _configure(connection: sqlite3.Connection, _: object) -> None:
+    connection.isolation_level = None  # Left to itself, the driver would run DDL outside the transaction.
+    connection.execute("PRAGMA journal_mode=WAL")
+    connection.execute("PRAGMA synchronous=FULL")
+    connection.execute(f"PRAGMA journal_size_limit={16 << 20}")

@@ -1,0 +1,200 @@
+"""Backups. One is a data folder on SQLite, whatever it was made from, and so also moves a cluster."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+from sqlalchemy import Connection, delete, func, insert, select
+
+from gangrun.model.errors import ConflictError, InvalidError
+from gangrun.server import folder
+from gangrun.server.db import schema, sqlite
+from gangrun.server.db.database import Database
+from gangrun.server.logs import records, rows
+from gangrun.server.metrics import journal
+from gangrun.server.shelves import home
+from gangrun.server.shelves.blobs import is_blob
+from gangrun.server.storage import Storage, open_storage, sqlite_in
+from gangrun.transport.disk import PartialFile, disk_errors, sync
+
+_OF_THE_PLACE = (schema.log_pieces, schema.metric_pieces, schema.blobs)
+"""Tables that stand in for files, and are filled as those are copied."""
+_GROUP = 256
+_log = logging.getLogger(__name__)
+
+
+def back_up(data: Path, db: str | None, blobs: str | None, destination: Path, *, checkpoints: bool) -> int:
+    """While servers run, or not. Returns the number of jobs."""
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise ConflictError(f"{destination} is in the way: name a new folder for each backup.")
+    with disk_errors(f"write the backup {destination}"), closing(_reader(data, db)) as database:
+        if database.revision() != schema.REVISION:
+            raise ConflictError(
+                f"{database.name} is empty, or an older gangrun's: back it up with the release that runs it."
+            )
+        origin = home.find(database, data, blobs)
+        if any(destination.resolve().is_relative_to(Path(place).resolve()) for place in (data, origin.place)):
+            raise InvalidError(f"{destination} is inside what it backs up: choose a folder elsewhere.")
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix=f"{destination.name}.partial-", dir=destination.parent))
+        try:
+            with (
+                database.backing_up() as source,
+                sqlite_in(draft) as own,
+                open_storage(own, draft, None) as copy,
+            ):
+                with own.writing() as target:  # First, so that the files are at least as new.
+                    jobs = _copy_tables(source, target)
+                _copy_shelves(origin, copy, checkpoints=checkpoints)
+                if db is None:
+                    _copy_output(data, draft)
+                else:
+                    _export_output(source, draft)
+            for scratch in list(draft.glob("**/.incoming")):
+                shutil.rmtree(scratch)
+            draft.rename(destination)
+            sync(destination.parent)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    return jobs
+
+
+def restore(backup: Path, data: Path, db: str | None, blobs: str | None) -> int:
+    """Into a cluster that has no jobs and no server. The jobs come last, so it can be run again."""
+    if not (backup / sqlite.FILE).is_file():
+        raise InvalidError(f"{backup} is no backup: name a folder that `gang backup` made.")
+    sqlite.check_format(backup)
+    with ExitStack() as stack:
+        stack.enter_context(disk_errors(f"restore into {data}"))
+        database = stack.enter_context(_writer(data, db))
+        if database.revision() is not None:
+            with database.reading() as connection:
+                if connection.scalar(select(schema.jobs.c.id).limit(1)) is not None:
+                    raise ConflictError(f"{database.name} holds jobs already: restore into an empty one.")
+        state = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=data)), sqlite.FILE)
+        shutil.copyfile(backup / sqlite.FILE, state)
+        with suppress(FileNotFoundError):  # If a server was started on it, and killed.
+            shutil.copyfile(backup / f"{sqlite.FILE}-wal", f"{state}-wal")
+        saved = stack.enter_context(closing(sqlite.SqliteDatabase(state)))
+        saved.migrate()
+        origin = home.find(saved, backup, None)
+        storage = stack.enter_context(open_storage(database, data, blobs))
+        _copy_shelves(origin, storage, checkpoints=True)
+        if db is None:
+            _copy_output(backup, data)
+        with saved.reading() as source, database.writing() as target:
+            if db is not None:
+                _import_output(backup, target, state.parent)
+            return _copy_tables(source, target)
+
+
+def _reader(data: Path, db: str | None) -> Database:
+    if db is not None:
+        from gangrun.server.db.postgres import Address, PostgresDatabase
+
+        return PostgresDatabase(Address(db), None)
+    if not (data / sqlite.FILE).is_file():
+        raise InvalidError(
+            f"{data} has no {sqlite.FILE}: give the server's --data and, if it has one, its --db."
+        )
+    sqlite.check_format(data)
+    return sqlite.SqliteDatabase(data / sqlite.FILE)
+
+
+@contextmanager
+def _writer(data: Path, db: str | None) -> Iterator[Database]:
+    if db is None:
+        with sqlite_in(data) as database:
+            yield database
+        return
+    from gangrun.server.db.postgres import Address, Candidate, PostgresDatabase
+
+    with folder.locked(data), closing(Candidate(address := Address(db))) as candidate:
+        if not candidate.try_to_lead():
+            raise ConflictError(f"A server is using the database {address}: stop it, and any standby.")
+        candidate.keep_leading(lambda _: None)  # The next write says so.
+        with closing(PostgresDatabase(address, candidate.term)) as database:
+            yield database
+
+
+def _copy_tables(source: Connection, target: Connection) -> int:
+    for table in schema.metadata.sorted_tables:
+        if table in _OF_THE_PLACE:
+            continue
+        portable = [table.c.name != home.SETTING] if table is schema.settings else []
+        target.execute(delete(table).where(*portable))
+        found = source.execute(select(table).where(*portable).execution_options(yield_per=_GROUP))
+        for group in found.mappings().partitions():
+            target.execute(insert(table), [dict(row) for row in group])
+        if (serial := table.autoincrement_column) is not None and target.dialect.name == "postgresql":
+            sequence = func.pg_get_serial_sequence(table.name, serial.name)
+            target.execute(select(func.setval(sequence, func.coalesce(func.max(serial), 0) + 1, False)))
+    return target.execute(select(func.count()).select_from(schema.jobs)).scalar_one()
+
+
+def _copy_shelves(origin: home.Home, storage: Storage, *, checkpoints: bool) -> None:
+    with storage.home.settling(storage.database):
+        for name, content in origin.keys().items():
+            storage.home.store_key(name, content)
+    blobs, into = origin.shelf("blobs"), storage.blobs.shelf
+    keys = (key for key in blobs.keys() if is_blob(key))  # noqa: SIM118
+    while group := list(islice(keys, _GROUP)):
+        with ExitStack() as files:
+            copies = []
+            for key in group:
+                if (chunks := blobs.read(key)) is None:  # Garbage, already on its way out.
+                    continue
+                file = files.enter_context(PartialFile(into.shelf.scratch))
+                for chunk in chunks:
+                    file.write(chunk)
+                file.close()
+                if file.digest != key[3:]:
+                    _log.warning("Left out %s/%s, which does not match its checksum.", blobs.name, key)
+                    continue
+                copies.append((file.digest, file))
+            into.publish(copies)
+    saved = origin.shelf("checkpoints")
+    for key in saved.keys() if checkpoints else ():
+        if (chunks := saved.read(key)) is not None:
+            storage.checkpoints.shelf.write(key, chunks)
+
+
+def _copy_output(source: Path, target: Path) -> None:
+    """A log's unfinished last record is cut off when it is opened."""
+    for log in (source / "logs").glob("*.log"):
+        with suppress(FileNotFoundError):
+            shutil.copy(log, target / "logs")
+            sync(target / "logs" / log.name)
+    sync(target / "logs")
+    for metrics in (source / "metrics").glob("*.db"):
+        sqlite.copy_file(metrics, target / "metrics" / metrics.name)
+
+
+def _export_output(source: Connection, target: Path) -> None:
+    pieces = schema.log_pieces.c
+    for key in source.scalars(select(pieces.log).distinct()).all():
+        query = select(pieces.data).filter_by(log=key).order_by(pieces.end)
+        with PartialFile(target / "logs", 0o600) as file:
+            for data in source.scalars(query.execution_options(yield_per=_GROUP)):
+                file.write(data)
+            file.publish(target / "logs" / f"{key}.log", durable=True)
+    for key in source.scalars(select(schema.metric_pieces.c.job).distinct()).all():
+        journal.rebuild(source, key, target / "metrics" / f"{key}.db")
+        sync(target / "metrics" / f"{key}.db")
+    sync(target / "metrics")
+
+
+def _import_output(source: Path, target: Connection, scratch: Path) -> None:
+    target.execute(delete(schema.log_pieces))
+    for log in (source / "logs").glob("*.log"):
+        with log.open("rb") as file, suppress(records.BrokenRecordError):
+            for record in records.forwards(file, 0, log.stat().st_size):
+                place = record.attempt, record.node, record.spool_end
+                rows.add_piece(target, log.stem, record.end, *place, records.encode(*place, record.frames))
+    for metrics in (source / "metrics").glob("*.db"):
+        sqlite.copy_file(metrics, scratch / "image")
+        journal.store_image(target, metrics.stem, scratch / "image")

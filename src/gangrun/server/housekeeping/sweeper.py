@@ -1,0 +1,172 @@
+"""The task that applies the policy's retention, and deletes what removed jobs have left."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import msgspec
+from sqlalchemy import delete, select
+
+from gangrun.core.checkpoints import last_prune, prune_order
+from gangrun.model.errors import GangError
+from gangrun.model.job import Belonging, Job
+from gangrun.model.spec import SERVER_STORE
+from gangrun.model.wire import TrimCaches
+from gangrun.server.batch import Batch
+from gangrun.server.db import history, schema
+from gangrun.server.housekeeping import expiry, garbage
+from gangrun.server.storage import Storage
+from gangrun.server.threads import in_thread
+from gangrun.server.writer import Writer
+
+_FIRST_S = 60.0
+_EVERY_S = 600.0
+_BLOBS_EVERY_S = 6 * 3600
+_BLOBS_SHARE = 0.05
+"""Looking for unnamed blobs reads every manifest, and takes no more than this share of the time."""
+_NODES_EVERY_S = 3600
+_leftovers = schema.leftovers.c
+_log = logging.getLogger(__name__)
+
+
+class Sweeper:
+    def __init__(self, storage: Storage, writer: Writer) -> None:
+        self._storage, self._writer, self._database = storage, writer, storage.database
+        self._retention = writer.core.cluster.policy.retention
+        self._wake = asyncio.Event()
+        self._stopped = False
+        self._blobs_due = self._blobs_not_before = self._nodes_due = -math.inf
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._run())
+        try:
+            yield
+        finally:
+            self._stopped = True
+            task.cancel()
+
+    def notice_policy(self) -> None:
+        if (retention := self._writer.core.cluster.policy.retention) != self._retention:
+            self._retention = retention
+            self._blobs_due = self._nodes_due = -math.inf
+            self._wake.set()
+
+    def remove(self, jobs: list[Job]) -> None:
+        """They must have ended. Their files go soon after."""
+        expiry.remove(self._database, jobs)
+        self._writer.changes.wake("")
+        self._blobs_due = -math.inf
+        self._wake.set()
+
+    async def _run(self) -> None:
+        pause = _FIRST_S
+        while True:
+            spans = [*expiry.lifetimes(self._retention).values(), self._retention.node_caches_s]
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), max(1.0, min(pause, *spans)))
+            self._wake.clear()
+            for chore in (self._expire, self._clear_leftovers, self._collect_blobs, self._trim_caches):
+                try:
+                    await chore()
+                except GangError as error:
+                    _log.warning("Housekeeping will be tried again. %s", error)
+                except Exception:
+                    _log.exception("Housekeeping failed.")
+            put_off = self._blobs_not_before - time.monotonic()
+            pause = min(_EVERY_S, put_off) if self._blobs_due == -math.inf and put_off > 0 else _EVERY_S
+
+    async def _expire(self) -> None:
+        retention = self._retention
+        for kind, span in expiry.lifetimes(retention).items():
+            before = time.time() - span
+            while ids := await in_thread(expiry.find_due, self._database, kind, before):
+                if retention != self._retention:
+                    return
+                expiry.expire(self._database, ids, kind, before)
+                fields = {"event": "expired", "kind": kind or "jobs", "jobs": len(ids)}
+                _log.info("Retention took the %s of %d jobs.", kind or "records", len(ids), extra=fields)
+                if kind in (None, Belonging.SNAPSHOTS, Belonging.RESULTS):
+                    self._blobs_due = -math.inf
+
+    async def _clear_leftovers(self) -> None:
+        for key, kind in await in_thread(self._list_leftovers):
+            if not self._database.may_delete_files():
+                return
+            row = _leftovers.job == key, _leftovers.kind == kind
+            with self._database.reading() as connection:
+                document = connection.execute(select(_leftovers.document).where(*row)).scalar_one()
+            try:
+                done = await self._clear(msgspec.json.decode(document, type=Job), Belonging(kind))
+            except GangError as error:
+                _log.warning("The %s of %s stay for now. %s", kind, key, error)
+                continue
+            if done:
+                with self._database.writing() as connection:
+                    same = _leftovers.document == document
+                    connection.execute(delete(schema.leftovers).where(*row, same))
+            await asyncio.sleep(0)
+
+    def _list_leftovers(self) -> list[tuple[str, str]]:
+        with self._database.reading() as connection:
+            return [
+                (row.job, row.kind) for row in connection.execute(select(_leftovers.job, _leftovers.kind))
+            ]
+
+    async def _clear(self, job: Job, kind: Belonging) -> bool:
+        if kind is Belonging.CHECKPOINTS:
+            return await self._clear_checkpoints(job)
+        now = next(iter(history.find_jobs(self._database, job.id)), None)
+        if now and kind not in now.expired:  # It has been resumed, and is adding to them.
+            return True
+        if kind is Belonging.METRICS:
+            await in_thread(self._storage.metrics.remove, job.id, job.uid)
+            return True
+        await self._storage.logs.remove(job.id, job.uid)
+        if now:
+            text = "The log up to here was deleted, as the policy's retention.logs asks."
+            self._storage.logs.note(job.id, job.uid, len(job.attempts), text)
+        return True
+
+    async def _clear_checkpoints(self, job: Job) -> bool:
+        with self._database.reading() as connection:
+            borrower = select(schema.jobs.c.id).filter_by(borrows=job.store_prefix).limit(1)
+            if connection.scalar(borrower) is not None:
+                return False
+        if job.spec.checkpoint_store != SERVER_STORE:
+            return await self._writer.run(lambda batch: _have_a_node_prune(batch, job))
+        files = self._storage.checkpoints
+        if history.find_jobs(self._database, job.id):
+            return await in_thread(files.prune, last_prune(job))
+        await in_thread(files.shelf.delete, job.store_prefix)
+        return True
+
+    async def _collect_blobs(self) -> None:
+        began = time.monotonic()
+        if began < max(self._blobs_due, self._blobs_not_before) or not self._database.may_delete_files():
+            return
+        self._blobs_due = began + _BLOBS_EVERY_S
+        blobs = self._storage.blobs.shelf
+        gone = await in_thread(garbage.collect, self._database, blobs, lambda: self._stopped)
+        self._blobs_not_before = began + (time.monotonic() - began) / _BLOBS_SHARE
+        if gone:
+            _log.info("Deleted %d unused blobs.", gone, extra={"event": "blobs_deleted", "blobs": gone})
+
+    async def _trim_caches(self) -> None:
+        if time.monotonic() < self._nodes_due:
+            return
+        order = TrimCaches(self._retention.node_caches_s)
+        self._nodes_due = time.monotonic() + min(_NODES_EVERY_S, order.unused_s)
+        await self._writer.run(lambda batch: [batch.tell(name, order) for name in batch.core.cluster.nodes])
+        await in_thread(self._storage.metrics.trim_cache)
+
+
+def _have_a_node_prune(batch: Batch, job: Job) -> bool:
+    """Only nodes reach the job's own store. Any of its queue will do, and those that ran it come first."""
+    cluster = batch.core.cluster
+    peers = [name for name, node in cluster.nodes.items() if job.spec.queue in node.record.facts.queues]
+    order = prune_order(cluster, job, last_prune(job))
+    return any(batch.tell(name, order) for name in dict.fromkeys([*job.attempts[-1].nodes, *peers]))

@@ -1,0 +1,84 @@
+"""A log as a file in the data folder."""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from gangrun.server.logs import records
+from gangrun.server.logs.log import Extent, JobLog
+from gangrun.server.threads import in_thread
+from gangrun.transport.disk import disk_errors, sync, write_file
+
+_BOOKMARK_BYTES = 1 << 20
+"""How often its extent is saved, so that a restart need read only the rest."""
+_log = logging.getLogger(__name__)
+
+
+class FileLog(JobLog):
+    def __init__(self, folder: Path, key: str) -> None:
+        self._path = folder / f"{key}.log"
+        super().__init__(str(self._path))
+        self._bookmark_path = folder / f"{key}.offsets"
+        self._bookmarked = 0
+        self._saving: asyncio.Future[None] | None = None
+        with disk_errors(f"read the log {self._path}"), suppress(FileNotFoundError):
+            self._recover()
+
+    def append(self, attempt: int, node: str, frames: bytes) -> None:
+        super().append(attempt, node, frames)
+        if self.size - self._bookmarked >= _BOOKMARK_BYTES and (self._saving is None or self._saving.done()):
+            self._bookmarked = self.size
+            self._saving = in_thread(self._save_bookmark, msgspec.json.encode(self._held))
+
+    def open(self) -> BinaryIO:
+        return self._path.open("rb")
+
+    def make_durable(self) -> None:
+        with disk_errors(f"write the server's log file {self._path}"):
+            sync(self._path)
+            sync(self._path.parent)
+
+    def delete(self) -> None:
+        with disk_errors(f"delete {self._path}"):
+            self._bookmark_path.unlink(missing_ok=True)
+            self._path.unlink(missing_ok=True)
+
+    def _write(self, data: bytes, attempt: int, node: str, spool_end: int) -> None:
+        with disk_errors(f"write the server's log file {self._path}"):
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                written = 0
+                while written < len(data):
+                    written += os.pwrite(descriptor, memoryview(data)[written:], self.size + written)
+            except OSError:
+                os.ftruncate(descriptor, self.size)
+                raise
+            finally:
+                os.close(descriptor)
+
+    def _save_bookmark(self, bookmark: bytes) -> None:
+        with suppress(OSError):  # It only saves time.
+            sync(self._path)
+            write_file(self._bookmark_path, bookmark)
+
+    def _recover(self) -> None:
+        with self._path.open("r+b") as file:
+            length = os.fstat(file.fileno()).st_size
+            with suppress(FileNotFoundError, ValueError):
+                bookmark = msgspec.json.decode(self._bookmark_path.read_bytes(), type=Extent)
+                if bookmark.size <= length:
+                    self._held, self._bookmarked = bookmark, bookmark.size
+                else:
+                    self._bookmark_path.unlink()
+            try:
+                for record in records.forwards(file, self.size, length):
+                    self._held.offsets[f"{record.attempt}/{record.node}"] = record.spool_end
+                    self._held.size = record.end
+            except records.BrokenRecordError:
+                _log.warning("Cut %d bytes of an unfinished write from %s.", length - self.size, self._path)
+                file.truncate(self.size)

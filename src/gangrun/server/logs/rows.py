@@ -1,0 +1,98 @@
+"""Logs as rows in PostgreSQL, where a standby finds them and a deposed server cannot reach them.
+
+The rows of a log, end to end, are the very bytes of its file, so a cursor holds on any server.
+"""
+
+import io
+from typing import Any, BinaryIO
+
+from sqlalchemy import Connection, delete, func, insert, select, update
+
+from gangrun.model.errors import GangError
+from gangrun.server.db import schema
+from gangrun.server.db.database import Database
+from gangrun.server.logs.log import JobLog
+
+_WINDOW = 256 << 10
+_rows = schema.log_pieces.c
+_INSERT = insert(schema.log_pieces)
+
+
+class RowLog(JobLog):
+    def __init__(self, database: Database, key: str) -> None:
+        super().__init__(f"{key} in the database")
+        self._database, self._key = database, key
+        extent = select(_rows.attempt, _rows.node, func.max(_rows.spool_end), func.max(_rows.end))
+        with database.reading() as connection:
+            writers = connection.execute(extent.filter_by(log=key).group_by(_rows.attempt, _rows.node))
+            for attempt, node, spool_end, end in writers:
+                self._held.offsets[f"{attempt}/{node}"] = spool_end
+                self._held.size = max(self.size, end)
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(_Reader(self._database, self._key))
+
+    def make_durable(self) -> None:
+        """A commit that waits for the disk takes all earlier ones along."""
+        last = update(schema.log_pieces).filter_by(log=self._key, end=self.size)
+        with self._database.writing() as connection:
+            connection.execute(last.values(node=_rows.node))
+
+    def delete(self) -> None:
+        with self._database.writing() as connection:
+            connection.execute(delete(schema.log_pieces).filter_by(log=self._key))
+
+    def _write(self, data: bytes, attempt: int, node: str, spool_end: int) -> None:
+        try:
+            with self._database.writing() as connection:
+                connection.exec_driver_sql("SET LOCAL synchronous_commit = off")
+                add_piece(connection, self._key, self.size + len(data), attempt, node, spool_end, data)
+        except GangError:
+            self.doubtful = True
+            raise
+
+
+def add_piece(
+    connection: Connection, key: str, end: int, attempt: int, node: str, spool_end: int, data: bytes
+) -> None:
+    row = {"log": key, "end": end, "attempt": attempt, "node": node, "spool_end": spool_end, "data": data}
+    connection.execute(_INSERT, row)
+
+
+class _Reader(io.RawIOBase):
+    """Fetches a window at a time, in the direction that it is being read."""
+
+    def __init__(self, database: Database, key: str) -> None:
+        self._database, self._key = database, key
+        self._position = self._start = 0
+        self._window = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (self._position if whence == io.SEEK_CUR else 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if not 0 <= self._position - self._start < len(self._window):
+            backwards = self._position < self._start
+            self._fetch(self._position - _WINDOW if backwards else self._position)
+        target, at = memoryview(buffer), self._position - self._start
+        data = self._window[at : at + len(target)]
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _fetch(self, start: int) -> None:
+        own = _rows.log == self._key
+        beyond = select(func.min(_rows.end)).where(own, _rows.end > start + _WINDOW).scalar_subquery()
+        within = _rows.end > start, _rows.end <= func.coalesce(beyond, start + _WINDOW)
+        with self._database.reading() as connection:
+            query = select(_rows.end, _rows.data).where(own, *within).order_by(_rows.end)
+            pieces = connection.execute(query).all()
+        self._window = b"".join(piece.data for piece in pieces)
+        self._start = pieces[-1].end - len(self._window) if pieces else self._position

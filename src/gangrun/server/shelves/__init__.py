@@ -1,0 +1,1 @@
+"""Where the server keeps whole files: in a folder, or in S3."""

@@ -1,0 +1,76 @@
+"""All that a cluster stores, opened by the one process that may write it."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from gangrun.model.errors import ConflictError
+from gangrun.server import folder
+from gangrun.server.blobs import BlobStore
+from gangrun.server.db import sqlite
+from gangrun.server.db.database import Database
+from gangrun.server.logs.file import FileLog
+from gangrun.server.logs.rows import RowLog
+from gangrun.server.logs.writing import Logs
+from gangrun.server.metrics.files import MetricFiles
+from gangrun.server.metrics.journal import JournalledFiles
+from gangrun.server.shelves import home
+from gangrun.server.shelves.blobs import open_blobs
+from gangrun.server.shelves.checkpoints import CheckpointFiles
+from gangrun.server.shelves.shelf import take_scratch
+from gangrun.transport.disk import disk_errors, sync
+
+ON_POSTGRES = "postgresql"
+"""A file that marks a data folder, so that a forgotten --db does not start an empty cluster there."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    database: Database
+    home: home.Home
+    logs: Logs
+    metrics: MetricFiles
+    blobs: BlobStore
+    checkpoints: CheckpointFiles
+
+
+@contextmanager
+def sqlite_in(data: Path) -> Iterator[Database]:
+    """Holds the folder's lock."""
+    sqlite.check_format(data)
+    with folder.locked(data):
+        if not (data / sqlite.FILE).exists() and any(
+            (data / name).exists() for name in (ON_POSTGRES, home.MARK)
+        ):
+            raise ConflictError(
+                f"The data folder {data} belongs to a cluster, but has no {sqlite.FILE}: give --db if it "
+                "runs on PostgreSQL, or else use `gang restore` or an empty folder."
+            )
+        with disk_errors(f"set up the data folder {data}"):
+            database = sqlite.SqliteDatabase(data / sqlite.FILE)
+        with closing(database):
+            yield database
+
+
+@contextmanager
+def open_storage(database: Database, data: Path, blobs: str | None) -> Iterator[Storage]:
+    """The caller settles the home next."""
+    found = home.find(database, data, blobs)
+    database.migrate()
+    found.make()
+    blob_shelf, checkpoint_shelf = found.shelf("blobs"), found.shelf("checkpoints")
+    for shelf in (blob_shelf, checkpoint_shelf):
+        shelf.occupy(database.confirm)
+    if database.dialect == "sqlite":
+        (data / "logs").mkdir(mode=0o700, exist_ok=True)
+        logs, metrics = Logs(partial(FileLog, data / "logs")), MetricFiles(data / "metrics")
+    else:
+        (data / ON_POSTGRES).touch()
+        cache = take_scratch(data / "metrics-cache", database.confirm)
+        logs, metrics = Logs(partial(RowLog, database)), JournalledFiles(cache, database)
+    with closing(metrics):
+        sync(data)
+        blob_store = BlobStore(open_blobs(blob_shelf, database))
+        yield Storage(database, found, logs, metrics, blob_store, CheckpointFiles(checkpoint_shelf, database))
