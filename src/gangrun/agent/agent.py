@@ -20,6 +20,7 @@ from gangrun.agent.settings import AgentSettings
 from gangrun.agent.shipping import Shipper
 from gangrun.agent.site import Site
 from gangrun.agent.threads import in_thread, wait_for_event
+from gangrun.keeper.masking import Mask
 from gangrun.model import wire
 from gangrun.model.errors import GangError, InvalidError
 from gangrun.model.node import Health, NodeFacts
@@ -204,13 +205,17 @@ class Agent:
             self._tell_state()
 
     async def _prune(self, order: wire.PruneStore) -> None:
+        env = order.env | order.secrets
         try:
             with acting(await self._site.isolation.account_for(order.submitter)):
                 await in_thread(
-                    lambda: open_store(order.prune.store, self._site.connection, order.env).prune(order.prune)
+                    lambda: open_store(order.prune.store, self._site.connection, env).prune(order.prune)
                 )
         except GangError as error:
-            log.warning("Could not delete old checkpoints; the next one tries again. %s", error)
+            log.warning(
+                "Could not delete old checkpoints; the next one tries again. %s",
+                Mask(order.secrets.values()).apply_to_text(str(error)),
+            )
         finally:
             self._pruning -= 1
 

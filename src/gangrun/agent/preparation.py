@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from gangrun.agent import autopsy, dependencies, lending, variables
+from gangrun.agent import autopsy, dependencies, lending, secrets, variables
 from gangrun.agent.environments import Builder, activate
 from gangrun.agent.job_folder import JobFolder, remove
 from gangrun.agent.keeper_link import MARKER, KeeperLink, Plan, Tail
@@ -52,6 +52,8 @@ class Workplace:
         self._steps = count()
         self.workdir = Path(spec.workdir) if spec.workdir else job.work
         self.python = ""
+        if spec.secrets:
+            keeper.send("mask", secrets=list(spec.secrets.values()))
 
     async def _fetch_payload(self) -> None:
         site = self._site
@@ -169,7 +171,8 @@ class Workplace:
 
     def _builder(self) -> Builder:
         own = {MARKER: str(self._folder), "PWD": str(self.workdir)}
-        return Builder(self.workdir, self._inherited() | self._spec.env | own, self._say, self._run)
+        env = secrets.add_to(self._inherited() | self._spec.env, self._spec)
+        return Builder(self.workdir, env | own, self._say, self._run)
 
     async def _run(self, what: str, argv: list[str], env: dict[str, str]) -> None:
         ending = await self._keeper.run(
@@ -181,7 +184,7 @@ class Workplace:
 
 
 def store_for(site: Site, spec: JobSpec, store: str) -> Store:
-    return open_store(store, site.connection, {**(spec.base_env or {}), **spec.env})
+    return open_store(store, site.connection, secrets.add_to({**(spec.base_env or {}), **spec.env}, spec))
 
 
 async def restore(site: Site, spec: JobSpec, saved: Checkpoint | None, folder: Path) -> None:

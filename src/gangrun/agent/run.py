@@ -24,6 +24,7 @@ from gangrun.agent.site import Site
 from gangrun.agent.stop_board import StopBoard
 from gangrun.agent.threads import cancel, in_thread
 from gangrun.agent.warmth import Warmth
+from gangrun.keeper.masking import Mask
 from gangrun.model import wire
 from gangrun.model.errors import GangError
 from gangrun.model.job import Cause, CauseKind
@@ -138,6 +139,8 @@ class Run:
                 self._readiness.obey(order)
                 if isinstance(order, wire.Start):
                     self._witness.watch(order.layout)
+                elif isinstance(order, wire.Prepare) and self._uploads:
+                    self._uploads.take_secrets(order.spec.secrets)
             case wire.Hold() | wire.StopAt():
                 if self._board:
                     self._board.obey(
@@ -352,5 +355,6 @@ class Run:
 
     def _fail(self, kind: CauseKind, message: str, detail: str = "") -> None:
         if self._trouble is None:
+            message, detail = map(Mask(self.order.spec.secrets.values()).apply_to_text, (message, detail))
             self._trouble = Cause(kind=kind, node=self.order.grant.node, message=message, detail=detail)
             self._changed()

@@ -65,6 +65,9 @@ class Uploads:
         self._last_error = ""
         self._settled = 0
         self._no_more = False
+        self._has_secrets = asyncio.Event()
+        if all(order.spec.secrets.values()) or order.spec.checkpoint_store == "server":
+            self._has_secrets.set()
         self.unsettled: dict[PartName, CheckpointPart] = {}
         for name in parts_in(_sent(self._folders)):
             with suppress(msgspec.DecodeError):
@@ -102,6 +105,13 @@ class Uploads:
         self._no_more = True
         self._wake.set()
 
+    def take_secrets(self, secrets: dict[str, str]) -> None:
+        """A restarted agent has only their names, and must not try the store with the node's credentials."""
+        self._order = msgspec.structs.replace(
+            self._order, spec=msgspec.structs.replace(self._order.spec, secrets=secrets)
+        )
+        self._has_secrets.set()
+
     def settle(self, serial: int) -> None:
         self._settled = max(self._settled, serial)
         self._forget([name for name in self.unsettled if name.serial <= serial])
@@ -136,6 +146,7 @@ class Uploads:
 
     async def _send(self, name: PartName) -> None:
         folder = self._folders.sending / str(name)
+        await self._has_secrets.wait()
         while True:
             try:
                 async with self._turns:

@@ -18,7 +18,6 @@ from gangrun.client.check.report import Report, make_report
 from gangrun.client.client import Client
 from gangrun.client.job_options import parse_options
 from gangrun.client.prepare import prepare
-from gangrun.client.settings import user_name
 from gangrun.model.api import LogLine
 from gangrun.model.job import JobState
 from gangrun.model.spec import JobSpec
@@ -71,7 +70,7 @@ def check(project: bool, no_torch: bool, rounds: int, as_json: bool, **flags: An
     if client.private or project:
         with TerminalReporter() as reporter:
             spec = prepare(client, spec, os.environ, reporter)
-    submitted = client.submit(spec, user_name(os.environ))
+    submitted = client.submit(spec, client.user(os.environ))
     try:
         output.note(f"Checking as job {submitted.id}.")
         for warning in submitted.warnings:

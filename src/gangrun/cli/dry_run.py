@@ -5,20 +5,22 @@ import re
 import shlex
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from gangrun.cli import output
 from gangrun.cli.context import client_of, configured_login
 from gangrun.client.dry_run import Process, preview
-from gangrun.client.settings import user_name
 from gangrun.model.errors import DeniedError, UnreachableError
 from gangrun.model.spec import JobSpec
 from gangrun.model.units import count
 
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+_HIDDEN = "(hidden)"
 _LONGEST_VALUE = 400
 
 
 def show(spec: JobSpec) -> None:
-    processes = preview(spec)
+    processes = preview(replace(spec, env=spec.env | dict.fromkeys(spec.secrets, _HIDDEN), secrets={}))
     common = {
         name: value
         for name, value in processes[0].env.items()
@@ -46,7 +48,7 @@ def _show_engine_request(spec: JobSpec) -> None:
     try:
         if client.policy().queue(spec.queue).engine is None:
             return
-        request = client.engine_request(spec, user_name(os.environ))
+        request = client.engine_request(spec, client.user(os.environ))
     except (UnreachableError, DeniedError) as error:
         output.warn(f"If queue {spec.queue} has an engine, its request is not shown. {error}")
         return
@@ -63,5 +65,5 @@ def _title(process: Process) -> str:
 
 def _show_variables(variables: Mapping[str, str]) -> None:
     for name, value in sorted(variables.items()):
-        shown = "(hidden)" if _SECRET.search(name) else output.shorten(value, _LONGEST_VALUE)
+        shown = _HIDDEN if _SECRET.search(name) else output.shorten(value, _LONGEST_VALUE)
         output.say(f"  {name}={shown}")

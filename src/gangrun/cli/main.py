@@ -36,6 +36,8 @@ SECTIONS = {
         "check": "check",
         "policy": "policy",
         "usage": "usage",
+        "tokens": "tokens",
+        "audit": "audit",
         "server": "server",
         "agent": "agent",
         "backup": "backup",

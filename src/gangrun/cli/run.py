@@ -15,7 +15,6 @@ from gangrun.cli.progress import TerminalReporter
 from gangrun.client.client import Client
 from gangrun.client.job_options import JobOptions, parse_options, read_job_file
 from gangrun.client.prepare import prepare, prepare_changes, rehearse
-from gangrun.client.settings import user_name
 from gangrun.model.api import Submitted
 from gangrun.model.errors import InvalidError
 
@@ -52,6 +51,7 @@ _OPTIONS: list[tuple[str, str | None, str]] = [
     ("--clearml", "PROJECT", "Show the job in ClearML, as one task in this project. Default: the queue's."),
     ("-e --env", "NAME[=VALUE]", "Set a variable, or pass on your own. Repeatable."),
     ("--env-file", "FILE", "Set the variables in a file of NAME=VALUE lines. Repeatable."),
+    ("--secret", "NAME", "Pass on a variable of yours, stored encrypted and hidden in logs. Repeatable."),
     ("--framework", "NAME", "How the ranks find each other, such as pytorch or jax. Default: detected."),
     ("--image", "IMAGE", "Run in a container of this image, which needs no gangrun in it."),
     ("--mount", "SRC:DST[:ro]", "Show a folder of the nodes in the container. Repeatable."),
@@ -61,7 +61,7 @@ _OPTIONS: list[tuple[str, str | None, str]] = [
     ("-f --file", "FILE", "Read these options, and `command`, from TOML or YAML. Flags win."),
     ("-d --detach", None, "Print the job's id and return."),
 ]
-_REPEATABLE = ("--require", "--after", "--mount", "--env", "--env-file")
+_REPEATABLE = ("--require", "--after", "--mount", "--env", "--env-file", "--secret")
 _ONLY_FOR_NEW_JOBS = ("--array", "--hold")
 _COMPLETERS = {"--queue": complete_queue, "--after": complete_job, "--resume-from": complete_job}
 _PATH = click.Path(readable=False)
@@ -103,7 +103,7 @@ def run(file: str | None, dry_run: bool, **flags: Any) -> int:
     Examples:
       gang run -N 2 train.py --lr 3e-4
       gang run -q gpu -N 2:8 --gpus 8 --preemptible -- python train.py
-      gang run -d --array 0-19%4 --env WANDB_API_KEY sweep.py
+      gang run -d --array 0-19%4 --secret WANDB_API_KEY sweep.py
       gang run -f job.toml --time 2h
     """
     options = read_options(file, flags)
@@ -120,7 +120,7 @@ def run(file: str | None, dry_run: bool, **flags: Any) -> int:
     client = open_client()
     with TerminalReporter() as reporter:
         spec = prepare(client, spec, os.environ, reporter)
-    user = user_name(os.environ)
+    user = client.user(os.environ)
     return _go(
         client, options, lambda: client.submit(spec, user, array=options.array, hold=bool(options.hold))
     )
@@ -148,7 +148,7 @@ def rerun(job: str, file: str | None, **flags: Any) -> int:
     client = client_for(f"job {job}")
     with TerminalReporter() as reporter:
         changes = prepare_changes(client, job, options.fields, os.environ, reporter)
-    return _go(client, options, lambda: client.rerun(job, user_name(os.environ), changes))
+    return _go(client, options, lambda: client.rerun(job, client.user(os.environ), changes))
 
 
 def read_options(file: str | None, flags: dict[str, Any]) -> JobOptions:

@@ -121,6 +121,7 @@ def _facts(job: JobView) -> dict[str, str | None]:
         "Python": spec.python,
         "Setup": spec.setup,
         "Variables": ", ".join(spec.env),
+        "Secrets": ", ".join(spec.secrets),
         "Store": f"{spec.checkpoint_store}, keeping {spec.keep_checkpoints}" if stored else None,
         "Resumes": spec.resume_from and f"job {spec.resume_from}",
         "Submitted": output.clock(job.submitted_at),

@@ -1,5 +1,6 @@
 """Commands that change what becomes of a job."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,8 +13,9 @@ from gangrun.cli.completing import complete_job, job_argument, jobs_argument
 from gangrun.cli.context import client_for, duration, existing_client, json_option, server_options
 from gangrun.cli.ps import UNENDED, filter_options
 from gangrun.client.client import Client, id_order
+from gangrun.client.job_options import parse_options
 from gangrun.model.api import JobSummary
-from gangrun.model.errors import ConflictError, InvalidError, NotFoundError
+from gangrun.model.errors import ConflictError, DeniedError, InvalidError, NotFoundError
 from gangrun.model.job import JobState
 
 
@@ -30,7 +32,7 @@ def _steer(
     for job in dict.fromkeys(jobs):
         try:
             summaries = action(client, job)
-        except (ConflictError, InvalidError, NotFoundError) as error:
+        except (ConflictError, DeniedError, InvalidError, NotFoundError) as error:
             output.aside(f"gang: {error}")
             status = 1
             continue
@@ -53,7 +55,8 @@ def _steer(
 def cancel(jobs: tuple[str, ...], states: list[str], now: bool, as_json: bool, **filters: Any) -> int:
     """End jobs, chosen by id or by filters.
 
-    A running job gets its grace period to save in. Filters choose among every user's jobs.
+    A running job gets its grace period to save in. Filters choose among your own jobs or, for an
+    administrator, among everyone's.
 
     \b
     Examples:
@@ -84,6 +87,8 @@ def _matching(ids: Sequence[str], states: list[str], filters: dict[str, Any]) ->
     wanted = [state for state in states or UNENDED if state in UNENDED]
     if client is None or not wanted:
         return []
+    if not filters["user"] and (caller := client.info()).role != "admin":
+        filters = filters | {"user": caller.user}
     found = [
         job
         for job in client.jobs(states=wanted, **filters)
@@ -170,9 +175,10 @@ def suspend(jobs: tuple[str, ...], window: str | None, as_json: bool) -> int:
 @click.command()
 @jobs_argument
 @click.option("--time", "time_s", type=duration, help="A new allowance of running time, from now.")
+@click.option("--secret", metavar="NAME", multiple=True, help="Give it this secret anew. Repeatable.")
 @json_option
 @server_options
-def resume(jobs: tuple[str, ...], time_s: float | None, as_json: bool) -> int:
+def resume(jobs: tuple[str, ...], time_s: float | None, secret: tuple[str, ...], as_json: bool) -> int:
     """Carry on suspended, failed or cancelled jobs from their checkpoints.
 
     \b
@@ -182,9 +188,10 @@ def resume(jobs: tuple[str, ...], time_s: float | None, as_json: bool) -> int:
     """
     if time_s == 0:
         raise click.BadParameter("it must be more than 0", param_hint="'--time'")
+    secrets = parse_options({"secret": secret}, os.environ).fields["secrets"]
     return _steer(
         jobs,
-        lambda client, job: client.resume(job, time_s),
+        lambda client, job: client.resume(job, time_s, secrets),
         lambda job: _once_stopped(job, "goes on"),
         as_json,
     )

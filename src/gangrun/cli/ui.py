@@ -9,7 +9,6 @@ import click
 
 from gangrun.cli import output
 from gangrun.cli.context import open_client, server_options
-from gangrun.client.settings import user_name
 from gangrun.model.dashboard import LinkRequest, SignInLink
 from gangrun.model.units import format_duration
 from gangrun.transport.protocol import is_loopback
@@ -35,7 +34,7 @@ def ui(job: str | None, no_browser: bool) -> None:
     client = open_client()
     if job is not None:
         job = client.members(job)[0].id
-    asked = LinkRequest(user_name(os.environ))
+    asked = LinkRequest(client.user(os.environ))
     link = client.patiently(lambda server: server.call("POST", "/v1/session/links", asked, into=SignInLink))
     base = client.connection.url
     address = base + link.path + (f"?job={quote(job)}" if job else "")

@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
 
+from gangrun.client.settings import user_name
 from gangrun.model import api
 from gangrun.model.errors import InvalidError, NotFoundError, UnreachableError
 from gangrun.model.files import Checkpoint, NodeResults
@@ -44,6 +45,7 @@ class Client:
         self._connect = connect
         self._connection: Connection | None = None
         self._answered = False
+        self._info: api.ServerInfo | None = None
 
     @property
     def connection(self) -> Connection:
@@ -72,7 +74,13 @@ class Client:
                 return result
 
     def info(self) -> api.ServerInfo:
-        return self._get("/v1/info", api.ServerInfo)
+        self._info = self._get("/v1/info", api.ServerInfo)
+        return self._info
+
+    def user(self, environ: Mapping[str, str]) -> str:
+        """Whom to act as. The server takes this from an administrator alone."""
+        named = (self._info or self.info()).user
+        return named if named and not environ.get("GANG_USER") else user_name(environ)
 
     def submit(
         self, spec: JobSpec, user: str, *, array: ArraySpec | None = None, hold: bool = False
@@ -178,8 +186,10 @@ class Client:
             job, "/suspend", api.SuspendRequest(None if window is None else zoned_window(window))
         )
 
-    def resume(self, job: str, time_s: float | None = None) -> list[api.JobSummary]:
-        return self._steer(job, "/resume", api.ResumeRequest(time_s))
+    def resume(
+        self, job: str, time_s: float | None = None, secrets: dict[str, str] | None = None
+    ) -> list[api.JobSummary]:
+        return self._steer(job, "/resume", api.ResumeRequest(time_s, secrets or {}))
 
     def set_priority(self, job: str, priority: int) -> list[api.JobSummary]:
         return self._steer(job, "/priority", api.PriorityRequest(priority))

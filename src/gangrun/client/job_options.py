@@ -30,7 +30,7 @@ class JobOptions(msgspec.Struct):
 
     def over(self, base: "JobOptions") -> "JobOptions":
         fields = base.fields | self.fields
-        for name in {"env", "require"} & base.fields.keys() & self.fields.keys():
+        for name in {"env", "secrets", "require"} & base.fields.keys() & self.fields.keys():
             fields[name] = base.fields[name] | self.fields[name]
         if "mounts" in base.fields and "mounts" in self.fields:
             taken = {mount.target for mount in self.fields["mounts"]}
@@ -207,6 +207,7 @@ KEYS = (
     "mount",
     "env",
     "env-file",
+    "secret",
     "array",
     "hold",
     "detach",
@@ -221,6 +222,7 @@ _OTHER_WORDS = {
     "script": "command",
     "partition": "queue",
     "environment": "env",
+    "secrets": "secret",
     "timeout": "time",
     "nproc-per-node": "procs",
 }
@@ -275,6 +277,8 @@ def _parse_option(key: str, value: Any, environ: Mapping[str, str]) -> JobOption
             fields = {"require": _requirements(value)}
         case "env" | "env-file":
             fields = {"env": _variables(key, value, environ)}
+        case "secret":
+            fields = {"secrets": _secrets(value, environ)}
         case _:
             name, parse = _SCALARS[key]
             fields = {name: parse(_text(value))}
@@ -327,6 +331,22 @@ def _variables(key: str, value: Any, environ: Mapping[str, str]) -> dict[str, st
     for path in _texts(value):
         variables |= read_env_file(os.path.expanduser(path), environ)
     return variables
+
+
+def _secrets(value: Any, environ: Mapping[str, str]) -> dict[str, str]:
+    """Names alone: a value would lie in a process list or a file. Errors repeat nothing that may be one."""
+    if isinstance(value, dict) or any("=" in text for text in _texts(value)):
+        raise InvalidError("give only the variable's name, and export its value: others could read it here.")
+    names = [name for text in _texts(value) for name in _text(text).replace(",", " ").split()]
+    for name in names:
+        if not environ.get(name):
+            known = name in environ or re.fullmatch(r"[A-Z]{1,15}(_[A-Z0-9]{1,15})*", name)
+            raise InvalidError(
+                f"{name} is empty or not set here: export it."
+                if known
+                else "that names no variable that is set here: export one, and give its name with no $."
+            )
+    return {name: environ[name] for name in names}
 
 
 def _check_fields(fields: dict[str, Any]) -> None:

@@ -92,6 +92,8 @@ def rejoin(cluster: Cluster, gang: Gang, node: str, report: Report | None) -> No
     silence.came_back(gang, node, cluster.now)
     if node in attempt.lost:
         return
+    if report is not None and gang.job.spec.secrets and attempt.phase in (Phase.RUNNING, Phase.ENDING):
+        starting.order_prepare(cluster, gang, [node])  # a restarted agent needs them to store checkpoints
     if attempt.phase is Phase.ENDED:
         if report is None:
             gang.delivered.add(node)

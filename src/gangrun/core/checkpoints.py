@@ -85,7 +85,9 @@ def last_prune(job: Job) -> Prune:
 
 
 def prune_order(cluster: Cluster, job: Job, prune: Prune) -> PruneStore:
-    return PruneStore(prune, {**(job.spec.base_env or {}), **job.spec.env}, cluster.submitter(job))
+    return PruneStore(
+        prune, {**(job.spec.base_env or {}), **job.spec.env}, cluster.submitter(job), job.spec.secrets
+    )
 
 
 def _commit(cluster: Cluster, gang: Gang, parts: dict[int, CheckpointPart]) -> Cause | None:

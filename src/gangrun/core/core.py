@@ -76,10 +76,10 @@ class Core:
                 jobs.hold(cluster, cluster.job(job))
             case events.Suspend(job, window):
                 jobs.suspend(cluster, self.scheduler, cluster.job(job), window)
-            case events.Resume(job, time_s):
-                jobs.resume(cluster, self.scheduler, cluster.job(job), time_s)
-            case events.Revive(record, time_s):
-                jobs.revive(cluster, self.scheduler, record, time_s)
+            case events.Resume(job, time_s, secrets):
+                jobs.resume(cluster, self.scheduler, cluster.job(job), time_s, secrets)
+            case events.Revive(record, time_s, secrets):
+                jobs.revive(cluster, self.scheduler, record, time_s, secrets)
             case events.SetPriority(job, priority):
                 jobs.set_priority(cluster, cluster.job(job), priority)
             case events.Renew(job):

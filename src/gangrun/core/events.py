@@ -42,6 +42,7 @@ class Resume(Struct, frozen=True):
 
     job: str
     time_s: float | None = None
+    secrets: dict[str, str] = {}
 
 
 class Revive(Struct, frozen=True):
@@ -49,6 +50,7 @@ class Revive(Struct, frozen=True):
 
     job: Job
     time_s: float | None = None
+    secrets: dict[str, str] = {}
 
 
 class SetPriority(Struct, frozen=True):

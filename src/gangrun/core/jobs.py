@@ -93,18 +93,23 @@ def suspend(cluster: Cluster, scheduler: Scheduler, job: Job, window: str | None
         attempts.request_stop(cluster, scheduler, job, StopKind.SUSPENDED, "it was suspended")
 
 
-def resume(cluster: Cluster, scheduler: Scheduler, job: Job, time_s: float | None) -> None:
+def resume(
+    cluster: Cluster, scheduler: Scheduler, job: Job, time_s: float | None, secrets: dict[str, str]
+) -> None:
     _require_open(job)
     if job.pause is None:
         raise ConflictError(f"Job {job.id} is neither held nor suspended: see `gang why {job.id}`.")
+    spec = _with_secrets(job.spec, secrets)
     if time_s is not None:
-        job.spec, _ = scheduler.admit(replace(job.spec, time_s=time_s), job.user)
+        spec, _ = scheduler.admit(replace(spec, time_s=time_s), job.user)
         job.used_s = -job.active.running_time(cluster.now) if job.active else 0.0
-    job.pause = None
+    job.spec, job.pause = spec, None
     cluster.save(job)
 
 
-def revive(cluster: Cluster, scheduler: Scheduler, record: Job, time_s: float | None) -> None:
+def revive(
+    cluster: Cluster, scheduler: Scheduler, record: Job, time_s: float | None, secrets: dict[str, str]
+) -> None:
     if record.id in cluster.jobs or record.state not in (JobState.FAILED, JobState.CANCELLED):
         raise ConflictError(
             f"Job {record.id} has neither failed nor been cancelled: `gang rerun {record.id}` runs it again."
@@ -121,7 +126,8 @@ def revive(cluster: Cluster, scheduler: Scheduler, record: Job, time_s: float | 
             f"`gang rerun {record.id}` starts it afresh."
         )
     limits.check_room(cluster, record.user, 1)
-    spec, _ = scheduler.admit(replace(record.spec, time_s=time_s or record.spec.time_s), record.user)
+    spec = _with_secrets(record.spec, secrets)
+    spec, _ = scheduler.admit(replace(spec, time_s=time_s or spec.time_s), record.user)
     job = cluster.jobs[record.id] = replace(
         record,
         spec=spec,
@@ -168,6 +174,13 @@ def describe(job: Job) -> str:
         more = f" and {len(job.awaiting) - 3} more" if len(job.awaiting) > 3 else ""
         return f"waiting for job {', '.join(job.awaiting[:3])}{more} to succeed"
     return job.reason or "waiting"
+
+
+def _with_secrets(spec: JobSpec, secrets: dict[str, str]) -> JobSpec:
+    if secrets:
+        spec = replace(spec, secrets=spec.secrets | secrets)
+        limits.check_size(spec, 1)
+    return spec
 
 
 def _require_open(job: Job) -> None:

@@ -24,7 +24,7 @@ from gangrun.cli.context import client_of
 from gangrun.client.framework import settle
 from gangrun.client.imports import names_used
 from gangrun.client.prepare import Reporter, prepare
-from gangrun.client.settings import find_login, user_name
+from gangrun.client.settings import find_login
 from gangrun.flows import code, tether
 from gangrun.flows.logs import TaskLogs, say
 from gangrun.flows.request import VARIABLE, Request
@@ -50,8 +50,8 @@ class _Reporter(Reporter):
 class _StandIn:
     def __init__(self, request: Request, scratch: Path) -> None:
         self._request, self._code = request, scratch / "code"
-        self._user = user_name(os.environ)
         self._client = client_of(find_login(os.environ))
+        self._user = self._client.user(os.environ)
         self._client.patience_s = math.inf  # The gang trains on while the server is away.
         storage = next(kind for kind in DATASTORES if request.datastore_type == kind.TYPE)
         self._datastore = FlowDataStore(request.flow, storage_impl=storage, ds_root=request.datastore_root)

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from gangrun.model.spec import Name
 
+MOST_AUDIT_ENTRIES = 100_000
 AccountName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._@+-]{0,99}\Z")]
 NamePattern = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._*?!\[\]-]{1,100}\Z")]
 

@@ -23,6 +23,8 @@ class ServerInfo(Struct, frozen=True, kw_only=True):
     role: str
     user: str | None = None
     """Whom the token stands for. The two in the server's data folder stand for nobody."""
+    token: str = ""
+    """Its id."""
     private: bool
     max_snapshot_bytes: int
 
@@ -40,7 +42,7 @@ class Submission(Struct, frozen=True, kw_only=True):
 class Rerun(Struct, frozen=True, kw_only=True):
     user: UserName
     changes: dict[str, Any] = {}
-    """Fields of the spec to replace; `env` and `require` are merged."""
+    """Fields of the spec to replace; `env`, `secrets` and `require` are merged."""
     key: Annotated[str, Meta(max_length=100)] | None = None
 
 
@@ -62,9 +64,11 @@ class SuspendRequest(Struct, frozen=True):
     """Becomes the job's window, in which it carries on by itself."""
 
 
-class ResumeRequest(Struct, frozen=True):
+class ResumeRequest(Struct, frozen=True, omit_defaults=True):
     time_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     """A new allowance of running time, counted from now."""
+    secrets: dict[str, str] = {}
+    """In place of those with the same names."""
 
 
 class PriorityRequest(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from gangrun.model.containers import ContainerPolicy
-from gangrun.model.spec import ClearmlProject, Name
+from gangrun.model.spec import ClearmlProject, Name, Priority
 
 Span = Annotated[float, Meta(gt=0, le=1e9)]
 _Pause = Annotated[float, Meta(ge=0, le=1e9)]
@@ -57,6 +57,8 @@ class QueuePolicy(Struct, frozen=True, kw_only=True):
     prefer: tuple[str, ...] = ("rack", "zone")
     """Labels, narrowest first, that a gang is kept within where it can be."""
     quota: Quota | None = None
+    users: tuple[str, ...] = ()
+    """Shell patterns of those who may submit to it. Empty: everyone."""
     containers: ContainerPolicy = field(default_factory=ContainerPolicy)
     clearml: ClearmlProject | None = None
     """Where its jobs are mirrored, unless they name a project of their own."""
@@ -69,6 +71,10 @@ class UserPolicy(Struct, frozen=True, kw_only=True):
     """Over all queues. None: the policy's `user_quota`."""
     account: Annotated[str, Meta(max_length=256)] | None = None
     """The Unix account that root agents run their jobs as. None: the one of the same name."""
+    max_priority: Priority | None = None
+    """None: the policy's."""
+    queues: tuple[str, ...] = ()
+    """Shell patterns of those that they may submit to. Empty: all."""
 
 
 class FairShare(Struct, frozen=True, kw_only=True):
@@ -121,6 +127,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     users: dict[str, UserPolicy] = {}
     user_quota: Quota | None = None
     """For each user who has none of their own."""
+    max_priority: Priority | None = None
+    """The highest that a user may give a job. None: any."""
     fair_share: FairShare = field(default_factory=FairShare)
     timeouts: Timeouts = field(default_factory=Timeouts)
     limits: Limits = field(default_factory=Limits)

@@ -184,7 +184,7 @@ class Submitter(Struct, frozen=True):
 
 
 class Prepare(Message, frozen=True, kw_only=True):
-    """Sent again with another `resume` when a checkpoint turns out to be damaged."""
+    """Sent again with another `resume` when a checkpoint turns out to be damaged, and for its secrets."""
 
     run: RunId
     spec: JobSpec
@@ -268,6 +268,7 @@ class PruneStore(Message, frozen=True):
     prune: Prune
     env: dict[str, str]
     submitter: Submitter = Submitter()
+    secrets: dict[str, str] = {}
 
 
 class Prefetch(Message, frozen=True):

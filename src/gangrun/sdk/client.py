@@ -15,7 +15,7 @@ from gangrun.client.job_options import JobOptions
 from gangrun.client.payload import send_payload
 from gangrun.client.policy_file import apply_setting, read_policy
 from gangrun.client.prepare import prepare
-from gangrun.client.settings import find_login, user_name
+from gangrun.client.settings import find_login
 from gangrun.model import api
 from gangrun.model.errors import InvalidError
 from gangrun.model.policy import Policy
@@ -134,6 +134,6 @@ class Client:
 
     def _queue(self, spec: JobSpec, options: JobOptions) -> list[Job[Any]]:
         submitted = self._api.submit(
-            spec, user_name(os.environ), array=options.array, hold=bool(options.hold)
+            spec, self._api.user(os.environ), array=options.array, hold=bool(options.hold)
         )
         return [Job(self._api, job) for job in LogReporter().submitted(submitted)]

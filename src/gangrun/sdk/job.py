@@ -14,7 +14,6 @@ from gangrun.client.client import Client
 from gangrun.client.merge import merge_results
 from gangrun.client.metrics import JobMetrics
 from gangrun.client.prepare import Reporter, prepare_changes
-from gangrun.client.settings import user_name
 from gangrun.model.api import Explanation, JobView, LogLine, Submitted
 from gangrun.model.errors import ConflictError, GangError, InvalidError
 from gangrun.model.job import JobState
@@ -138,9 +137,9 @@ class Job(Generic[R]):
         """Until `resume`; or, with a `window`, until that next opens."""
         self._client.suspend(self.id, window)
 
-    def resume(self, *, time: Duration | None = None) -> None:
-        """Lets a held, suspended, failed or cancelled job go on; `time` is a new allowance."""
-        self._client.resume(self.id, _seconds(time))
+    def resume(self, *, time: Duration | None = None, secret: str | Sequence[str] = ()) -> None:
+        """Lets a held, suspended, failed or cancelled job go on, with a new `time` or new secrets."""
+        self._client.resume(self.id, _seconds(time), read_options({"secret": secret}).fields["secrets"])
 
     def set_priority(self, priority: int) -> None:
         self._client.set_priority(self.id, priority)
@@ -151,7 +150,7 @@ class Job(Generic[R]):
         if given.array or given.hold:
             raise InvalidError("A rerun cannot be an array, or be held: submit a new job.")
         changes = prepare_changes(self._client, self.id, given.fields, os.environ, reporter)
-        submitted = self._client.rerun(self.id, user_name(os.environ), changes)
+        submitted = self._client.rerun(self.id, self._client.user(os.environ), changes)
         return Job(self._client, reporter.submitted(submitted)[0])
 
     def pull(self, folder: AnyPath | None = None, *, force: bool = False) -> Path:

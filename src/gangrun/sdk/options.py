@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     clearml: str | None
     env: Mapping[str, object] | Sequence[str] | None
     env_file: AnyPath | Sequence[AnyPath] | None
+    secret: str | Sequence[str] | None
     framework: str | None
     image: str | None
     mount: AnyPath | Sequence[AnyPath] | None

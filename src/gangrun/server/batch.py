@@ -11,6 +11,7 @@ from gangrun.model.errors import NotFoundError
 from gangrun.model.files import Prune
 from gangrun.model.job import Job
 from gangrun.model.wire import Changed, Hello, Report, ToAgent, Welcome
+from gangrun.server.accounts.vault import Vault
 from gangrun.server.db import history
 from gangrun.server.db.database import Database
 from gangrun.server.db.state import Changes
@@ -18,7 +19,9 @@ from gangrun.server.links import Link, encode
 
 
 class Batch:
-    def __init__(self, core: Core, database: Database, links: dict[str, Link], wake_at: float | None) -> None:
+    def __init__(
+        self, core: Core, database: Database, vault: Vault, links: dict[str, Link], wake_at: float | None
+    ) -> None:
         self.core = core
         self.changes = Changes()
         self.sends: list[tuple[list[Link], bytes]] = []
@@ -26,6 +29,7 @@ class Batch:
         self.prunes: list[Prune] = []
         self.wake_at = wake_at
         self._database = database
+        self._vault = vault
         self._links = links
 
     def apply(self, event: events.Event) -> Effects:
@@ -74,7 +78,7 @@ class Batch:
     def tell(self, node: str, order: ToAgent) -> bool:
         """For what is no business of the core. Returns whether the node is connected."""
         if link := self._links.get(node):
-            self.sends.append(([link], encode(order)))
+            self.sends.append(([link], encode(self._vault.reveal(order))))
         return link is not None
 
     def disconnect(self, link: Link) -> None:
@@ -92,7 +96,7 @@ class Batch:
         # Addressed now, so that a connection made later in the batch hears nothing before its Welcome.
         for send in effects.sends:
             if links := [self._links[name] for name in send.nodes if name in self._links]:
-                self.sends.append((links, encode(send.message)))
+                self.sends.append((links, encode(self._vault.reveal(send.message))))
         self.notes += [(job, note) for note in effects.notes for job in self.find(note.job)]
         self.prunes += effects.prunes
         self.wake_at = effects.wake_at

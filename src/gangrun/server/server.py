@@ -109,7 +109,7 @@ class Server:
         job_tokens = JobTokens(vault.derive("job tokens"), ca_hash, visits, lambda: self.core.cluster.jobs)
         self.on_commit.append(job_tokens.cut_off_ended)
         cleanup.callback(self.on_commit.remove, job_tokens.cut_off_ended)
-        self._writer = Writer(database, storage.logs, storage.checkpoints, self.on_commit)
+        self._writer = Writer(database, vault, storage.logs, storage.checkpoints, self.on_commit)
         cleanup.callback(self._writer.stop)
         engines = Driver(self._writer, self.url, job_tokens.issue)
         self.on_commit.append(engines.on_commit)

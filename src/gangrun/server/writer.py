@@ -16,6 +16,7 @@ from gangrun.core.core import Core
 from gangrun.engines.registry import traits_of
 from gangrun.model.errors import GangError, StorageError, UnreachableError
 from gangrun.model.files import Prune
+from gangrun.server.accounts.vault import Vault
 from gangrun.server.batch import Batch
 from gangrun.server.db import state
 from gangrun.server.db.database import Database
@@ -55,6 +56,7 @@ class Writer:
     def __init__(
         self,
         database: Database,
+        vault: Vault,
         logs: Logs,
         checkpoints: CheckpointFiles,
         on_commit: list[Callable[[], None]],
@@ -64,6 +66,7 @@ class Writer:
         self.changes = Watch()
         """For open pages. The empty key is woken by each commit, and a job's id by its metrics."""
         self._database = database
+        self._vault = vault
         self._logs = logs
         self._checkpoints = checkpoints
         self._on_commit = on_commit
@@ -127,7 +130,7 @@ class Writer:
         taken, self._retrying = self._retrying or len(self._queue), 0
         done: list[tuple[_Request, object, GangError | None]] = []
         try:
-            batch = Batch(self.core, self._database, self._links, self._wake_at)
+            batch = Batch(self.core, self._database, self._vault, self._links, self._wake_at)
         except Exception as error:
             self._abandon(error, [self._queue.popleft() for _ in range(taken)])
             return

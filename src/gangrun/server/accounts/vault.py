@@ -3,11 +3,15 @@
 import base64
 import hmac
 import os
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from gangrun.model.errors import DamagedError, InvalidError
+from gangrun.model.wire import Prefetch, Prepare, PruneStore, ToAgent
 from gangrun.transport.disk import write_file
 
 if TYPE_CHECKING:
@@ -42,6 +46,21 @@ class Vault:
 
     def open(self, sealed: dict[str, str]) -> dict[str, str]:
         return {name: self._open(name, value) for name, value in sealed.items()}
+
+    def reveal(self, order: ToAgent) -> ToAgent:
+        """As an agent gets it. A secret that does not decrypt is left empty, which fails that job alone."""
+        if isinstance(order, Prepare | Prefetch) and order.spec.secrets:
+            return replace(order, spec=replace(order.spec, secrets=self._salvage(order.spec.secrets)))
+        if isinstance(order, PruneStore):
+            return replace(order, secrets=self._salvage(order.secrets))
+        return order
+
+    def _salvage(self, sealed: dict[str, str]) -> dict[str, str]:
+        opened = dict.fromkeys(sealed, "")
+        for name, value in sealed.items():
+            with suppress(DamagedError):
+                opened[name] = self._open(name, value)
+        return opened
 
     @cached_property
     def _cipher(self) -> "AESGCM":

@@ -41,6 +41,7 @@ async def read_info(request: Call) -> ServerInfo:
         version=__version__,
         role=caller.role,
         user=caller.user,
+        token=caller.token.id,
         private=settings.private,
         max_snapshot_bytes=settings.max_snapshot_bytes,
     )

@@ -11,8 +11,8 @@ from gangrun.model.api import CancelRequest, JobSummary, PriorityRequest, Resume
 from gangrun.model.errors import ConflictError, GangError
 from gangrun.model.job import Job, JobState
 from gangrun.server import views
-from gangrun.server.api import auditing
-from gangrun.server.api.access import FOR_OWNER
+from gangrun.server.api import allowances, auditing, secrets
+from gangrun.server.api.access import FOR_OWNER, caller_of
 from gangrun.server.api.requests import Call, JobId, services_of
 from gangrun.server.batch import Batch, no_such_job
 
@@ -49,14 +49,19 @@ async def resume(
 ) -> list[JobSummary]:
     """Lets a held, suspended, failed or cancelled job go on. Takes an array's id too."""
     services = services_of(request)
-    time_s = data.time_s if data else None
+    asked = data or ResumeRequest()
+    time_s, sealed = asked.time_s, secrets.seal(services.vault, asked.secrets)
+    auditing.describe(request, " ".join(f"--secret {name}" for name in sealed))
     stopped = (JobState.FAILED, JobState.CANCELLED)
     if job := next((job for job in services.find(job_id) if job.pause or job.state in stopped), None):
+        allowances.check_queue(services.writer.core.cluster.policy, caller_of(request), job.spec.queue)
         await services.before_submit(job.spec)  # An array's members all need the same nodes.
     return await _steer(
         request,
         job_id,
-        lambda job: events.Revive(job, time_s) if job.state.final else events.Resume(job.id, time_s),
+        lambda job: (
+            events.Revive(job, time_s, sealed) if job.state.final else events.Resume(job.id, time_s, sealed)
+        ),
     )
 
 
@@ -64,7 +69,14 @@ async def resume(
 async def set_priority(request: Call, job_id: JobId, data: JSONBody[PriorityRequest]) -> list[JobSummary]:
     """Takes an array's id too."""
     auditing.describe(request, str(data.priority))
-    return await _steer(request, job_id, lambda job: events.SetPriority(_unended(job), data.priority))
+    policy = services_of(request).writer.core.cluster.policy
+
+    def change(job: Job) -> events.SetPriority:
+        if data.priority > job.spec.priority:  # What an administrator has raised, its user may lower.
+            allowances.check_priority(policy, caller_of(request), data.priority)
+        return events.SetPriority(_unended(job), data.priority)
+
+    return await _steer(request, job_id, change)
 
 
 @post("/jobs/{job_id:str}/renew", status_code=200, opt=FOR_OWNER | auditing.UNAUDITED)

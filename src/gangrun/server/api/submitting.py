@@ -11,7 +11,7 @@ from gangrun.model.api import EngineRequest, Rerun, Submission, Submitted
 from gangrun.model.errors import ConflictError, NotFoundError
 from gangrun.model.job import Belonging
 from gangrun.model.spec import ArraySpec, JobSpec
-from gangrun.server.api import auditing
+from gangrun.server.api import allowances, auditing, secrets
 from gangrun.server.api.access import FOR_OWNER, FOR_USERS, caller_of, require_owner
 from gangrun.server.api.requests import Call, JobId, convert, services_of
 from gangrun.server.batch import Batch, no_such_job
@@ -41,6 +41,9 @@ async def rerun(request: Call, job_id: JobId, data: JSONBody[Rerun]) -> Submitte
     members = [job.array for job in jobs if job.array]
     array = ArraySpec([member.index for member in members], members[0].limit) if members else None
     spec = _changed(jobs[0].spec, data.changes)
+    replaced = {*spec.secrets, *data.changes.get("env", ())}
+    kept = secrets.inherited(services.vault, jobs[0], caller_of(request).acting_as(data.user), replaced)
+    spec = replace(spec, secrets=kept | spec.secrets)
     return await _submit(request, Submission(spec=spec, user=data.user, array=array, key=data.key))
 
 
@@ -49,6 +52,7 @@ async def dry_run(request: Call, data: JSONBody[Submission]) -> EngineRequest:
     """What the engine of the job's queue would be sent. Nothing is submitted."""
     services, user = services_of(request), caller_of(request).acting_as(data.user)
     core = services.writer.core
+    allowances.check_queue(core.cluster.policy, caller_of(request), data.spec.queue)
     spec, _ = core.scheduler.admit(data.spec, user)
     if core.cluster.policy.queue(spec.queue).engine is None:
         raise NotFoundError(f"Queue {spec.queue} has no engine: its nodes are agents that stay.")
@@ -56,12 +60,13 @@ async def dry_run(request: Call, data: JSONBody[Submission]) -> EngineRequest:
 
 
 async def _submit(request: Call, submission: Submission) -> Submitted:
-    user, spec = caller_of(request).acting_as(submission.user), submission.spec
+    user = caller_of(request).acting_as(submission.user)
+    spec = secrets.sealed(services_of(request).vault, submission.spec)
     detail = f"{spec.name!r} for {user} in {spec.queue}, priority {spec.priority}"
     if original := request.path_params.get("job_id"):
         detail += f", like job {original}"
     auditing.describe(request, detail)
-    submitted = await _admit(request, replace(submission, user=user))
+    submitted = await _admit(request, replace(submission, user=user, spec=spec))
     auditing.describe(request, detail, submitted.id)
     return submitted
 
@@ -71,9 +76,12 @@ async def _admit(request: Call, submission: Submission) -> Submitted:
     key, spec = submission.key, submission.spec
     if key and (earlier := history.find_submission(services.database, submission.user, key)):
         return earlier
+    policy = services.writer.core.cluster.policy
+    allowances.check_queue(policy, caller, spec.queue)
+    allowances.check_priority(policy, caller, spec.priority)
     for folder in filter(None, (spec.snapshot, spec.payload)):
         await in_thread(services.blobs.check_snapshot, folder, services.settings.max_snapshot_bytes)
-    if (policy := services.writer.core.cluster.policy).queue(spec.queue).engine:
+    if policy.queue(spec.queue).engine:
         await in_thread(rehearse, policy, spec, submission.user, services.url)
     await services.before_submit(spec)
 
@@ -87,7 +95,7 @@ async def _admit(request: Call, submission: Submission) -> Submitted:
 
 def _changed(spec: JobSpec, changes: dict[str, Any]) -> JobSpec:
     old = msgspec.to_builtins(spec)
-    fields = old | {"after": []} | changes
+    fields = old | {"after": [], "secrets": {}} | changes
     for merged in ("env", "require"):
         if isinstance(changes.get(merged), dict):
             fields[merged] = old[merged] | changes[merged]

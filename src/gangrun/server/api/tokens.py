@@ -6,7 +6,7 @@ from typing import Annotated
 from litestar import delete, get, post
 from litestar.params import FromPath, JSONBody, QueryParameter
 
-from gangrun.model.accounts import AuditEntry, IssuedToken, NewToken, Role, TokenView
+from gangrun.model.accounts import MOST_AUDIT_ENTRIES, AuditEntry, IssuedToken, NewToken, Role, TokenView
 from gangrun.model.errors import DeniedError, NotFoundError
 from gangrun.model.units import format_duration
 from gangrun.server.accounts.caller import Caller
@@ -56,7 +56,7 @@ async def read_audit(
     target: Word = None,
     since: Moment = None,
     until: Moment = None,
-    limit: Annotated[int, QueryParameter(ge=1, le=100_000)] = 100,
+    limit: Annotated[int, QueryParameter(ge=1, le=MOST_AUDIT_ENTRIES)] = 100,
 ) -> list[AuditEntry]:
     """The last `limit` entries that match, oldest first. `target` is a job, node or token."""
     read = services_of(request).audit.read

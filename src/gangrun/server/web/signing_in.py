@@ -7,6 +7,7 @@ from litestar.params import JSONBody
 
 from gangrun.model.dashboard import LinkRequest, SignedIn, SignIn, SignInLink
 from gangrun.model.errors import DeniedError
+from gangrun.server.accounts.neighbours import is_other_account
 from gangrun.server.accounts.sessions import CODE_S, SESSION_S
 from gangrun.server.api.access import FOR_ANYONE, FOR_READERS, caller_of
 from gangrun.server.api.auditing import UNAUDITED
@@ -29,7 +30,11 @@ async def make_link(request: Call, data: JSONBody[LinkRequest]) -> SignInLink:
 @post("/session", status_code=200, opt=FOR_ANYONE, security=[{}], request_max_body_size=1024)
 async def sign_in(request: Call, data: JSONBody[SignIn]) -> Response[SignedIn]:
     """Uses up a link's code, and sets the session's cookie."""
-    caller, cookie, key = services_of(request).sessions.redeem(data.code, time.time())
+    services, client, server = services_of(request), request.scope["client"], request.scope["server"]
+    # The link was in a browser's command line, which the machine's other users can read.
+    if services.settings.private and client and server and is_other_account(client, server[1] or 0):
+        raise DeniedError("This private cluster is another user's: `gang ui` opens your own.")
+    caller, cookie, key = services.sessions.redeem(data.code, time.time())
     request.scope["state"]["caller"] = caller  # For the audit log.
     return Response(
         SignedIn(caller.user or "", caller.role, key), headers=_cookie(request, cookie, SESSION_S)

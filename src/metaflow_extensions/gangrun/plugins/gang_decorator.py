@@ -12,7 +12,7 @@ from metaflow.plugins.parallel_decorator import ParallelDecorator
 _OPTIONS = (
     *("gpus", "procs", "cpus", "mem", "queue", "require", "within", "priority", "preemptible", "time"),
     *("window", "grace", "signal", "hang_timeout", "checkpoint_store", "keep_checkpoints", "resume_from"),
-    *("env", "env_file", "framework", "image", "mount", "python", "setup", "lease"),
+    *("env", "env_file", "secret", "framework", "image", "mount", "python", "setup", "lease"),
 )
 _CLASHES = {
     **dict.fromkeys(

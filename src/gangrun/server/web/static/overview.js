@@ -211,6 +211,7 @@ function details(job) {
     After: spec.after.length && joined(spec.after.map(jobLink)),
     Resumes: spec.resume_from && jobLink(spec.resume_from),
     Variables: Object.keys(spec.env).join(", "),
+    Secrets: Object.keys(spec.secrets).join(", "),
     Code: spec.snapshot && h("code", { title: spec.snapshot }, spec.snapshot.slice(0, 16)),
     Folder: spec.workdir,
     Submitted: clock(job.submitted_at),

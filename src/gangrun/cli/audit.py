@@ -1,0 +1,56 @@
+"""`gang audit`."""
+
+import click
+
+from gangrun.cli import output
+from gangrun.cli.context import client_for, json_option, server_options
+from gangrun.cli.usage import moment
+from gangrun.client import accounts
+from gangrun.model.accounts import MOST_AUDIT_ENTRIES, AuditEntry
+
+
+@click.command()
+@click.argument("target", required=False)
+@click.option("-u", "--user", metavar="USER", help="Only what this user did.")
+@click.option("--since", metavar="WHEN", callback=moment, help="From 7d ago, say, or from 2025-03-01.")
+@click.option("--until", metavar="WHEN", callback=moment, help="Up to then.")
+@click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(1, MOST_AUDIT_ENTRIES),
+    default=100,
+    metavar="N",
+    help="The last N that match. Default: 100.",
+)
+@json_option
+@server_options
+def audit(
+    target: str | None, user: str | None, since: float | None, until: float | None, limit: int, as_json: bool
+) -> None:
+    """Show who changed what, and who was refused.
+
+    TARGET is a job's id, a node's name or a token's id. Only administrators may read the log.
+
+    \b
+    Examples:
+      gang audit 12
+      gang audit --user ada --since 7d
+    """
+    client = client_for("audit log")
+    found = accounts.audit_log(client, target=target, user=user, since=since, until=until, limit=limit)
+    if as_json:
+        output.print_json(found)
+    elif found:
+        output.print_table(
+            ("TIME", "USER", "TOKEN", "FROM", "ACTION", "TARGET", "DETAIL"), [*map(_row, found)]
+        )
+        if len(found) == limit:
+            output.aside(f"These are the last {limit}: --limit shows more.")
+    else:
+        output.aside("No entry matches.")
+
+
+def _row(entry: AuditEntry) -> list[str]:
+    action = entry.action + " (refused)" * entry.refused
+    who = [entry.user or "-", entry.token, entry.address]
+    return [output.clock(entry.time), *who, action, entry.target or "-", entry.detail]

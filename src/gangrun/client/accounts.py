@@ -1,0 +1,20 @@
+"""The calls about tokens and the audit log."""
+
+from gangrun.client.client import Client
+from gangrun.model.accounts import AuditEntry, IssuedToken, NewToken, TokenView
+
+
+def tokens(client: Client) -> list[TokenView]:
+    return client.patiently(lambda link: link.call("GET", "/v1/tokens", into=list[TokenView]))
+
+
+def create_token(client: Client, asked: NewToken) -> IssuedToken:
+    return client.connection.call("POST", "/v1/tokens", asked, into=IssuedToken)
+
+
+def revoke_token(client: Client, token_id: str) -> TokenView:
+    return client.connection.call("DELETE", f"/v1/tokens/{token_id}", into=TokenView)
+
+
+def audit_log(client: Client, **filters: str | float | None) -> list[AuditEntry]:
+    return client.patiently(lambda link: link.call("GET", "/v1/audit", into=list[AuditEntry], params=filters))

@@ -1,0 +1,64 @@
+"""Taking in a job's secrets. From here on the server holds them only encrypted."""
+
+import re
+
+from msgspec.structs import replace
+
+from gangrun.keeper.masking import SHORTEST
+from gangrun.model.errors import DeniedError, InvalidError
+from gangrun.model.job import Job
+from gangrun.model.spec import JobSpec
+from gangrun.server.accounts.vault import Vault
+
+_MOST = 100
+_LONGEST = 64 << 10
+
+
+def sealed(vault: Vault, spec: JobSpec) -> JobSpec:
+    """A private cluster's job brings its user's whole environment, which holds them in plain text."""
+    if not spec.secrets:
+        return spec
+    given, values = seal(vault, spec.secrets), spec.secrets.values()
+    if any(value in word for word in (*spec.command, spec.setup or "", spec.name) for value in values):
+        raise InvalidError(
+            "The command, --setup or the name holds a secret's value, which all would see: "
+            "have the program read the variable, or put $NAME in single quotes for `sh -c`."
+        )
+    env = {name: value for name, value in spec.env.items() if name not in given}
+    if copies := [name for name, text in env.items() if any(value in text for value in values)]:
+        raise InvalidError(f"The variable {copies[0]} holds a secret's value: give it with --secret too.")
+    own = spec.base_env or {}
+    moved = {name: text for name, text in own.items() if name in given or any(v in text for v in values)}
+    base_env = spec.base_env and {name: text for name, text in own.items() if name not in moved}
+    also = vault.seal({name: text for name, text in moved.items() if text and name not in env})
+    return replace(spec, secrets=also | given, env=env, base_env=base_env)
+
+
+def seal(vault: Vault, secrets: dict[str, str]) -> dict[str, str]:
+    if len(secrets) > _MOST:
+        raise InvalidError(f"A job may have {_MOST} secrets, and this has {len(secrets)}: leave some out.")
+    for name, value in secrets.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]{0,199}", name):
+            raise InvalidError("A secret's name is not that of a variable: use letters, digits and _.")
+        if len(value.strip()) < SHORTEST:
+            raise InvalidError(
+                f"The secret {name} has fewer than {SHORTEST} characters, too few to hide in a log: "
+                "check its value, or pass it with --env."
+            )
+        if len(value.encode()) > _LONGEST or "\0" in value:
+            raise InvalidError(
+                f"The secret {name} is longer than {_LONGEST >> 10} KiB or holds a NUL character: "
+                "keep it in a file that the nodes can read."
+            )
+    return vault.seal(secrets)
+
+
+def inherited(vault: Vault, earlier: Job, user: str, replaced: set[str]) -> dict[str, str]:
+    """What a rerun takes over, in plain text."""
+    kept = {name: value for name, value in earlier.spec.secrets.items() if name not in replaced}
+    if kept and user != earlier.user:
+        raise DeniedError(
+            f"The secrets of job {earlier.id} are {earlier.user}'s, and this would run as {user}: "
+            f"give your own, with `gang rerun {earlier.id} --secret {' --secret '.join(kept)}`."
+        )
+    return vault.open(kept)
