@@ -21,6 +21,7 @@ from gangrun.server.accounts.vault import Vault
 from gangrun.server.accounts.visits import Visits
 from gangrun.server.api.app import make_app
 from gangrun.server.api.gate import Gate
+from gangrun.server.clearml.mirrors import Mirrors
 from gangrun.server.db.database import Database
 from gangrun.server.engines.driver import Driver
 from gangrun.server.health import with_health
@@ -51,6 +52,7 @@ class Server:
     url: str
     admin_token: str
     agent_token: str
+    mirrors: Mirrors
 
     def __init__(self, settings: ServerSettings, turn: Turn | None = None) -> None:
         self.settings, self._turn = settings, turn
@@ -86,6 +88,9 @@ class Server:
             with disk_errors(f"set up the data folder {data}"):
                 services = self._open(database, cleanup)
                 tls = listener.tls_context(settings, self.url, leading=True) if settings.tls else None
+            self.mirrors = Mirrors(services)
+            self._writer.on_jobs = self.mirrors.hear
+            cleanup.callback(self.mirrors.stop)
             self._gate = Gate(make_app(services), services)
             app = self.in_front(with_health(without_old_callers(self._gate), ready=True))
             await cleanup.enter_async_context(serving(app, listening, tls))

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from gangrun.core import events
@@ -16,6 +16,7 @@ from gangrun.core.core import Core
 from gangrun.engines.registry import traits_of
 from gangrun.model.errors import GangError, StorageError, UnreachableError
 from gangrun.model.files import Prune
+from gangrun.model.job import Job
 from gangrun.server.accounts.vault import Vault
 from gangrun.server.batch import Batch
 from gangrun.server.db import state
@@ -65,6 +66,8 @@ class Writer:
         """By job: woken when it ends."""
         self.changes = Watch()
         """For open pages. The empty key is woken by each commit, and a job's id by its metrics."""
+        self.on_jobs: Callable[[Iterable[Job]], None] = lambda _: None
+        """Called with the jobs whose changes were just committed."""
         self._database = database
         self._vault = vault
         self._logs = logs
@@ -197,6 +200,7 @@ class Writer:
                 self._logs.watch.wake(job.id)
         self._announcer.hear(batch.changes.jobs.values(), batch.core.cluster.policy.webhook)
         self._news.hear(batch.changes.jobs.values())
+        self.on_jobs(batch.changes.jobs.values())
         self.changes.wake("")
         for prune in batch.prunes:
             in_thread(self._prune, prune)
