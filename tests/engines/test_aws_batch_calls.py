@@ -38,7 +38,8 @@ def engine(**settings):
 
 def request(**fields):
     plain = {"nodes": 2, "gpus": 0, "cpus": 1, "mem_bytes": None, "time_s": None, "job": "7", "user": "ada"}
-    plain |= {"command": ["sleep", "600"], "env": {}, "secrets": {"GANG_TOKEN": "the-secret"}}
+    plain |= {"command": ["sleep", "600"], "secrets": {"GANG_TOKEN": "the-secret"}}
+    plain |= {"env": {"GANG_SERVER": "https://box"}}
     return Request(key=f"gang-{next(_serial)}", **plain | {"spec": JobSpec(command=["true"])} | fields)
 
 
@@ -68,7 +69,7 @@ def test_a_dry_run_shows_the_jobs_size_and_the_sites_additions():
     assert needs == {"GPU": "8", "VCPU": "96", "MEMORY": str(960 * 1024)}
     assert container["linuxParameters"]["devices"] == [efa]
     assert container["linuxParameters"]["sharedMemorySize"] == 960 * 1024
-    assert [pair["name"] for pair in container["environment"]] == ["GANG_IN_IMAGE", "FI_PROVIDER"]
+    assert [pair["name"] for pair in container["environment"]] == ["GANG_SERVER", "FI_PROVIDER"]
     assert container["volumes"][0]["host"] == {"sourcePath": "/fsx/data"}
     assert container["mountPoints"][0].items() >= {"containerPath": "/data", "readOnly": True}.items()
     assert calls["SubmitJob"]["timeout"] == {"attemptDurationSeconds": 60}

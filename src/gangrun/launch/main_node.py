@@ -90,7 +90,7 @@ class MainNode:
             ) from None
 
     def _tell_roll(self) -> None:
-        for message in filter(None, (self._member.arrival, self._member.stop)):
+        for message in self._member.messages:
             self._roll.hear(self._place.index, message)
 
     async def _gather(self) -> Outcome | None:

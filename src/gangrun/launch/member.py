@@ -46,7 +46,7 @@ class Launch:
 
 
 class Member:
-    """`changed` is called when `arrival` or `stop` is new."""
+    """`changed` is called when `messages` has news."""
 
     def __init__(self, launch: Launch, changed: Callable[[], None]) -> None:
         self._launch, self._changed = launch, changed
@@ -61,16 +61,9 @@ class Member:
                 asyncio.get_running_loop().add_signal_handler(number, self._hear, number)
 
     @property
-    def arrival(self) -> Arrival:
-        place = self._launch.allocation
-        return Arrival(
-            index=place.index,
-            size=place.size,
-            identity=place.identity,
-            host=socket.gethostname(),
-            process=self._process,
-            problem=self.problem,
-        )
+    def messages(self) -> list[Arrival | StopRequest]:
+        """All that the main node should know of this one."""
+        return [self._arrival(), self.stop] if self.stop else [self._arrival()]
 
     def start_agent(self, server: str) -> None:
         if self._agent is None and self.problem is None:
@@ -83,6 +76,17 @@ class Member:
             await asyncio.wait([self._agent])
             if not self._agent.cancelled():
                 self._agent.result()
+
+    def _arrival(self) -> Arrival:
+        place = self._launch.allocation
+        return Arrival(
+            index=place.index,
+            size=place.size,
+            identity=place.identity,
+            host=socket.gethostname(),
+            process=self._process,
+            problem=self.problem,
+        )
 
     async def _serve(self, server: str) -> None:
         launch, index = self._launch, self._launch.allocation.index

@@ -80,7 +80,7 @@ class OtherNode:
     async def _speak(self, socket: ClientConnection) -> None:
         try:
             while True:
-                for message in filter(None, (self._member.arrival, self._member.stop)):
+                for message in self._member.messages:
                     await socket.send(msgspec.msgpack.encode(message))
                 await wait_for_event(self._news, None)
         except (OSError, WebSocketException):

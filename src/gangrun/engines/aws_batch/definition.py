@@ -76,7 +76,7 @@ def _container(settings: BatchSettings, request: Request) -> dict[str, Any]:
         "image": image,
         "command": request.command,
         "resourceRequirements": [{"type": kind, "value": str(n)} for kind, n in needs.items() if n],
-        "environment": _pairs(request.env | {"GANG_IN_IMAGE": "1"}),
+        "environment": _pairs(request.env),
         "secrets": [
             {"name": name.rpartition("/")[2], "valueFrom": name} for name in parameters(settings, request)
         ],
