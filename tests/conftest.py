@@ -4,6 +4,7 @@ import pytest
 from support.box import Box
 from support.cluster import Cluster
 from support.hosts import HostsCluster
+from support.postgres import Postgres
 
 
 @pytest.fixture
@@ -25,6 +26,18 @@ def box(tmp_path):
     """A throwaway machine with no route out. Tests that use it are marked `hosts`."""
     with Box(tmp_path / "box") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def backend():
+    """What `server` and `start_server` keep their state in. Parametrize it to get "postgres"."""
+    return "sqlite"
 
 
 @pytest.fixture(scope="session")

@@ -2,10 +2,22 @@ import pytest
 from server.harness import ServerProcess
 
 
+def pytest_generate_tests(metafunc):
+    """The tests in this folder run on both databases."""
+    if "backend" in metafunc.fixturenames and not metafunc.definition.get_closest_marker("sqlite_only"):
+        on_postgres = pytest.param("postgres", marks=[pytest.mark.slow, pytest.mark.xdist_group("postgres")])
+        metafunc.parametrize("backend", ["sqlite", on_postgres], scope="session")
+
+
+def storage_options(request, backend):
+    return ["--db", request.getfixturevalue("postgres").new_database()] if backend == "postgres" else []
+
+
 @pytest.fixture(scope="session")
-def shared_server(tmp_path_factory):
+def shared_server(request, backend, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared-server")
-    running = ServerProcess(folder / "data", folder / "output", "--max-snapshot", "1M").start()
+    options = "--max-snapshot", "1M", *storage_options(request, backend)
+    running = ServerProcess(folder / "data", folder / "output", *options).start()
     yield running
     running.kill()
 
@@ -21,11 +33,12 @@ def server(shared_server):
 
 
 @pytest.fixture
-def start_server(tmp_path):
+def start_server(request, backend, tmp_path):
     started = []
 
     def start(*options, data=None, **where):
         name = f"server-{len(started)}"
+        options += (*storage_options(request, backend),)
         started.append(ServerProcess(data or tmp_path / name, tmp_path / f"{name}.out", *options, **where))
         return started[-1].start()
 

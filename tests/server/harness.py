@@ -45,6 +45,7 @@ def refusal(data, *options):
 class ServerProcess:
     def __init__(self, data, output, *options, host="127.0.0.1"):
         self.data, self.output, self.options, self.host = data, output, options, host
+        self.db = options[options.index("--db") + 1] if "--db" in options else None
         self.port = 0
         self.agents = []
 

@@ -68,7 +68,7 @@ def test_an_agent_that_does_not_read_holds_up_nobody(server):
     slow, sound = server.agent(), server.agent()
     slow.control.recv_flow_control.acquire()  # Its reader thread stops at the next read.
     try:
-        padding = {"PADDING": os.urandom(500_000).hex()}
+        padding = {f"PADDING{index}": os.urandom(50_000).hex() for index in range(8)}
         server.submit(queue=slow.name, env=padding, cpus=0.05, array={"indexes": list(range(20))})
         sound.run()
     finally:
@@ -95,6 +95,7 @@ def test_nodes_are_drained_resumed_and_removed(server):
 
 
 @pytest.mark.slow
+@pytest.mark.sqlite_only  # On PostgreSQL, so long a stall ends its turn as the leader.
 def test_silence_drops_an_agent_but_the_servers_own_stall_does_not(start_server):
     server = start_server()
     mute, sound = server.agent(beating=False), server.agent()

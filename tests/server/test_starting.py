@@ -7,8 +7,10 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from server.harness import refusal, until
+from sqlalchemy import NullPool, create_engine
 
 from gangrun.server.db import schema
+from gangrun.server.db.database import upgrade
 from gangrun.server.db.sqlite import SqliteDatabase
 
 
@@ -24,7 +26,8 @@ def test_it_prints_lines_that_join_and_log_in(server):
 
 
 def test_secrets_are_closed_to_other_users(server):
-    for name in (".", "admin.token", "agent.token", "ca.key", "state.db", "logs", "blobs", "checkpoints"):
+    state = ["metrics-cache"] if server.db else ["state.db", "logs"]
+    for name in (".", "admin.token", "agent.token", "ca.key", "secrets.key", "blobs", "checkpoints", *state):
         assert not stat.S_IMODE((server.data / name).stat().st_mode) & 0o077, name
 
 
@@ -34,6 +37,7 @@ def test_a_second_server_on_the_folder_is_refused_and_disturbs_nothing(server):
     assert server.get("/info")["role"] == "admin"
 
 
+@pytest.mark.sqlite_only
 def test_a_taken_port_is_named(server, tmp_path):
     said = refusal(tmp_path / "data", "--listen", f"127.0.0.1:{server.port}")
     assert f"127.0.0.1:{server.port}" in said
@@ -54,6 +58,15 @@ def test_migrations_build_the_schema_that_the_code_uses(tmp_path):
             assert compare_metadata(context, schema.metadata) == []
             assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
             assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2  # FULL
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("postgres")
+def test_migrations_build_the_same_schema_on_postgres(postgres):
+    engine = create_engine(postgres.new_database().replace("://", "+psycopg://"), poolclass=NullPool)
+    with engine.begin() as connection:
+        upgrade(connection)
+        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
 
 
 def test_a_folder_from_a_newer_release_is_refused(tmp_path):

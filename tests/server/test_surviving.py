@@ -57,17 +57,17 @@ def test_a_running_job_is_adopted_and_no_log_line_is_lost_or_doubled(start_serve
     offset = 0
     for frame in frames[:14]:
         offset = agent.ship(run, offset, frame).offset
-    until(lambda: list((server.data / "logs").glob("*.offsets")))
+    until(lambda: server.db or list((server.data / "logs").glob("*.offsets")))
     server.kill()
-    (log,) = (server.data / "logs").glob("*.log")
-    with log.open("r+b") as file:
-        file.truncate(log.stat().st_size - 5)  # As if the kill had come during the last write.
+    for log in (server.data / "logs").glob("*.log"):
+        with log.open("r+b") as file:
+            file.truncate(log.stat().st_size - 5)  # As if the kill had come during the last write.
     server.start()
 
     agent = server.agent(agent.name, join=False)
     assert agent.hello(reports=[running]) == wire.Welcome()
     offset = agent.ship(run, 0, frames[0]).offset
-    assert offset == len(b"".join(frames[:13]))
+    assert offset == len(b"".join(frames[: 14 if server.db else 13]))
     agent.ship(run, offset, b"".join(frames)[offset:], last=True)
     agent.finish(run)
     job = server.get(f"/jobs/{run.job}/wait", timeout=60)
@@ -108,6 +108,7 @@ def fill(path):
 
 
 @pytest.mark.hosts
+@pytest.mark.sqlite_only
 def test_a_full_disk_refuses_clearly_and_corrupts_nothing(small_disk, start_server):
     server = start_server(data=small_disk / "data")
     agent = server.agent()

@@ -24,6 +24,7 @@ def moto_s3():
             "AWS_SECRET_ACCESS_KEY": "b",
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "no_proxy": "127.0.0.1",
         }
     finally:

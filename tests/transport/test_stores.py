@@ -1,13 +1,12 @@
 """S3 here is moto's server."""
 
 import hashlib
-import http.client
 import os
 import socket
 import sys
 
 import pytest
-from moto.server import ThreadedMotoServer
+from support.s3 import moto_s3
 
 from gangrun.model.errors import ConflictError, DeniedError, InvalidError, UnreachableError
 from gangrun.model.files import CheckpointId, FileEntry, Prune, checkpoint_key
@@ -28,19 +27,8 @@ def no_real_aws(monkeypatch):
 
 @pytest.fixture(scope="module")
 def s3_env():
-    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    moto.start()
-    port = moto.get_host_and_port()[1]
-    link = http.client.HTTPConnection("127.0.0.1", port)
-    link.request("PUT", "/bucket")
-    assert link.getresponse().status == 200
-    link.close()
-    yield {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "a",
-        "AWS_SECRET_ACCESS_KEY": "b",
-    }
-    moto.stop()
+    with moto_s3() as variables:
+        yield variables
 
 
 @pytest.fixture(params=["server", "folder", "s3"])

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from socket import socket
 
+from gangrun import __version__
 from gangrun.agent import network, probing
 from gangrun.agent.preparation import Workplace, restore, store_for
 from gangrun.agent.site import Site
@@ -42,6 +43,11 @@ class Readiness:
     async def reach(self, workplace: Workplace) -> Layout:
         """Prepares, follows the server's orders, and returns when told to start."""
         order = self._order
+        if unknown := [name for name in order.uses if not hasattr(order.spec, name)]:
+            raise GangError(
+                f"the job sets {', '.join(unknown)}, which gangrun {__version__} does not know: "
+                "upgrade gangrun on this node"
+            )
         await workplace.set_up(order)
         if order.spec.checkpoint_store != SERVER_STORE:
             await in_thread(lambda: store_for(self._site, order.spec, order.spec.checkpoint_store).check())

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from gangrun import __version__
 from gangrun.client.settings import user_name
 from gangrun.model import api
 from gangrun.model.errors import InvalidError, NotFoundError, UnreachableError
@@ -15,6 +16,7 @@ from gangrun.model.files import Checkpoint, NodeResults
 from gangrun.model.policy import Policy
 from gangrun.model.spec import ArraySpec, JobSpec
 from gangrun.transport.connection import Connection
+from gangrun.transport.protocol import release_of
 
 T = TypeVar("T")
 
@@ -86,10 +88,10 @@ class Client:
         self, spec: JobSpec, user: str, *, array: ArraySpec | None = None, hold: bool = False
     ) -> api.Submitted:
         body = api.Submission(spec=spec, user=user, array=array, hold=hold, key=os.urandom(16).hex())
-        return self._submit("/v1/jobs", {**msgspec.structs.asdict(body), "spec": _chosen_fields(spec)})
+        return self._submit("/v1/jobs", {**msgspec.structs.asdict(body), "spec": spec.chosen_fields()})
 
     def engine_request(self, spec: JobSpec, user: str) -> api.EngineRequest:
-        body = {"spec": _chosen_fields(msgspec.structs.replace(spec, env={}, secrets={})), "user": user}
+        body = {"spec": msgspec.structs.replace(spec, env={}, secrets={}).chosen_fields(), "user": user}
         return self.connection.call("POST", "/v1/jobs/dry-run", body, into=api.EngineRequest)
 
     def rerun(self, job: str, user: str, changes: dict[str, Any]) -> api.Submitted:
@@ -222,7 +224,9 @@ class Client:
         return self._get("/v1/policy", Policy)
 
     def set_policy(self, policy: Policy) -> None:
-        self.patiently(lambda link: link.call("PUT", "/v1/policy", policy))
+        theirs, ours = release_of(self.info().version), release_of(__version__)
+        body = _without_defaults(policy) if theirs and ours and theirs < ours else policy
+        self.patiently(lambda link: link.call("PUT", "/v1/policy", body))
 
     def usage(self, since: float | None = None) -> list[api.UsageRow]:
         return self._get("/v1/usage", list[api.UsageRow], since=since)
@@ -242,12 +246,16 @@ class Client:
         return self.connection.call("POST", _job(job, action), body, into=list[api.JobSummary])
 
 
-def _chosen_fields(spec: JobSpec) -> dict[str, Any]:
-    """A server refuses fields that it does not know, so an older one is not told of those left unused."""
-    plain = JobSpec(command=[])
-    return {
-        name: value for name, value in msgspec.structs.asdict(spec).items() if value != getattr(plain, name)
-    }
+def _without_defaults(section: object) -> object:
+    """A server refuses settings that it does not know, so an older one is not told of those left unused."""
+    if isinstance(section, dict):
+        return {name: _without_defaults(value) for name, value in section.items()}
+    if not isinstance(section, msgspec.Struct):
+        return section
+    plain, settings = type(section)(), msgspec.structs.asdict(section)
+    return _without_defaults(
+        {name: value for name, value in settings.items() if value != getattr(plain, name)}
+    )
 
 
 def id_order(job: api.JobSummary) -> list[tuple[int, str]]:

@@ -13,7 +13,7 @@ _PORT_MEMORY = 16
 def order_prepare(cluster: Cluster, gang: Gang, names: list[str]) -> None:
     job = gang.job
     used_ports = [past.layout.master_port for past in job.attempts[-_PORT_MEMORY:] if past.layout]
-    resume = job.resume_point
+    resume, uses = job.resume_point, list(job.spec.chosen_fields())
     for name in names:
         node_rank = gang.node_ranks[name]
         prepare = Prepare(
@@ -29,6 +29,7 @@ def order_prepare(cluster: Cluster, gang: Gang, names: list[str]) -> None:
             array_index=job.array.index if job.array else None,
             resume=resume,
             used_ports=used_ports,
+            uses=uses,
         )
         cluster.send([name], prepare)
 

@@ -1,8 +1,9 @@
 """What a user asks for."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from gangrun.model.containers import Image, Mount
 from gangrun.model.files import Digest
@@ -101,6 +102,11 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         """All of its nodes' own folders that it can touch from a container."""
         store = self.checkpoint_store
         return [*self.all_mounts, Mount(store, store)] if store.startswith("/") else self.all_mounts
+
+    def chosen_fields(self) -> dict[str, Any]:
+        """Those that are not at their defaults. An older release can take the job if it knows these."""
+        plain = JobSpec(command=[])
+        return {name: value for name, value in asdict(self).items() if value != getattr(plain, name)}
 
 
 class ArraySpec(Struct, frozen=True):

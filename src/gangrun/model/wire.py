@@ -199,6 +199,8 @@ class Prepare(Message, frozen=True, kw_only=True):
     resume: Checkpoint | None = None
     used_ports: list[int] = []
     """Earlier attempts' master ports, which their survivors may still dial."""
+    uses: list[str] = []
+    """The spec's fields that the job sets. An older agent must not just pass over one that it lacks."""
 
 
 class Probe(Message, frozen=True):
