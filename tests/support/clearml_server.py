@@ -421,8 +421,8 @@ class ClearmlServer:
         self.calls = Counter()
         self.down = False
         self.secret_key = SECRET_KEY
-        self.throttle_every = 0
-        """Every so many calls to an endpoint, one is answered with 429."""
+        self.throttle = set()
+        """Endpoints that answer every other call with 429."""
         self.throttled = 0
         self.after = {}
         """By endpoint: runs after the next call has taken effect, whose reply is then lost."""
@@ -450,7 +450,7 @@ class ClearmlServer:
 
     def admit(self, endpoint, authorization):
         self.calls[endpoint] += 1
-        if self.throttle_every and self.calls[endpoint] % self.throttle_every == 0:
+        if endpoint in self.throttle and self.calls[endpoint] % 2:
             self.throttled += 1
             raise Refusal("Too many requests", 0, 429)
         keys = base64.b64encode(f"{ACCESS_KEY}:{self.secret_key}".encode()).decode()

@@ -20,6 +20,7 @@ _JOB_OPTIONS = (
         "--framework",
         "--python",
         "--setup",
+        "--clearml",
     ),
 )
 _FOLDER = click.Path(path_type=Path, readable=False)

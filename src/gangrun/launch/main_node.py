@@ -52,6 +52,7 @@ class MainNode:
             _claim(self._data)
             self._launch.credentials.store(self._data)
         async with self._server.running():
+            self._server.mirrors.borrowed = self._launch.spec.env.get("CLEARML_TASK_ID")
             connection = Connection(self._server.url, self._launch.credentials.admin_token)
             client = Client(lambda: connection)
             try:
@@ -64,6 +65,8 @@ class MainNode:
             self._roll.outcome.set_result(outcome)
             await self._member.stop_agent()
             await self._see_the_others_off()
+            if not await self._server.mirrors.drain():
+                self._launch.note("Warning: ClearML has not been sent all of the job.")
             connection.close()
         return outcome
 

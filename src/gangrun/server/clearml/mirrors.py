@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _ROUND_S = 2.0
 _LONGEST_PAUSE_S = 30.0
+_DRAIN_S = 60.0
 _QUIET_FAILURES = 2
 _MOST_REFUSALS = 5
 _WAITING_JOBS_A_ROUND = 50
@@ -54,6 +55,7 @@ class Mirrors:
         self._folder = services.settings.data / "clearml"
         self._entries = {path.stem: _Entry() for path in self._folder.glob("*.json")}
         self._checked_at = -_ROUND_S
+        self._draining = False
         self._worker: asyncio.Task[None] | None = None
         self.hear(services.writer.core.cluster.jobs.values())
 
@@ -70,10 +72,12 @@ class Mirrors:
         if self._entries and (self._worker is None or self._worker.done()):
             self._worker = asyncio.create_task(self._work())
 
-    async def finished(self) -> None:
-        """Returns once every job has ended, and ClearML has all of it."""
+    async def drain(self) -> bool:
+        """For a server whose jobs have ended, and that is about to. Returns whether ClearML has all."""
+        self._draining = True
         if self._worker:
-            await asyncio.shield(self._worker)
+            await asyncio.wait([self._worker], timeout=_DRAIN_S)
+        return not self._entries
 
     def stop(self) -> None:
         if self._worker:
@@ -96,6 +100,8 @@ class Mirrors:
                     pause_s = max(pause_s, error.retry_after_s)
                 if failures > _QUIET_FAILURES or not isinstance(error, UnreachableError):
                     self._tell_everyone(error)
+                    if self._draining:
+                        return
             if self._entries:
                 await asyncio.sleep(pause_s)
 

@@ -35,6 +35,8 @@ def patch(clearml: Any) -> None:
         asked = dict(call.arguments)
         # A process that a rank has started inherits the variable, and leaves the describing to its parent.
         joining = cls._Task__main_task is None and not cls._Task__get_master_id_task_id()
+        _forget_torchrun()
+        _leave_signals_alone()
         if joining:
             os.environ["CLEARML_PROC_MASTER_ID"] = f"0:{os.environ.get('CLEARML_TASK_ID') or _find_task(cls)}"
         # A reporting process would outlive its rank, and be killed with what it had not yet sent.
@@ -63,6 +65,21 @@ def _rank() -> int:
 
 def _is_joined(task: Any) -> bool:
     return bool(task.id == os.environ.get("CLEARML_PROC_MASTER_ID", "").partition(":")[2])
+
+
+def _forget_torchrun() -> None:
+    """Taking a rank for torchrun's, the SDK has all but each node's first make tasks of their own."""
+    from clearml.backend_interface.task.repo import ScriptInfo
+
+    sys.modules["clearml.task"].get_torch_local_rank = lambda: None  # type: ignore[attr-defined]
+    ScriptInfo._detect_distributed_execution = staticmethod(lambda entry_point, *_, **__: entry_point)
+
+
+def _leave_signals_alone() -> None:
+    """The SDK's handlers swallow SIGTERM, and turn a segmentation fault into a hang."""
+    from clearml.utilities.process.exit_hooks import ExitHooks
+
+    ExitHooks.register_signal_and_exception_hooks = lambda hooks: None
 
 
 def _find_task(task_type: Any) -> str:
