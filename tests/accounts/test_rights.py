@@ -42,6 +42,14 @@ def test_a_key_for_retries_finds_nobody_elses_job(server):
     assert first != second
 
 
+def test_a_job_submitted_for_a_user_has_no_administrators_rights_on_its_node(server):
+    Person(server, "ada")
+    for user, may_be_root in (("ada", False), ("has-no-token", True)):
+        agent = server.agent()
+        server.submit(user=user, queue=agent.name)
+        assert agent.expect(wire.Prepare).submitter == wire.Submitter(user, may_be_root)
+
+
 def test_an_array_and_its_members_are_their_users_alone(server):
     array, bob = server.submit(user="ada", array={"indexes": [0, 1]}), Person(server, "bob")
     for job in (array, f"{array}.1"):

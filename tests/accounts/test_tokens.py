@@ -63,6 +63,13 @@ def test_an_administrators_own_token_names_their_jobs_unless_they_choose(server,
     assert server.job(gang(*words, token=token, GANG_USER="ada")).user == "ada"
 
 
+def test_a_users_filters_choose_among_their_own_jobs(server, gang):
+    ada = Person(server, "ada")
+    jobs = [server.submit(user=user, name="sweep", hold=True) for user in ("ada", "bob")]
+    gang("cancel", "--name", "sweep", token=ada.token)
+    assert [server.job(job).state for job in jobs] == ["cancelled", "queued"]
+
+
 def test_revoking_ends_the_tokens_sockets_streams_waits_and_sessions_and_no_others(server):
     ada, bob, job = Person(server, "ada"), Person(server, "bob"), server.submit(hold=True)
     rack = server.token("rack", "agent")

@@ -25,7 +25,6 @@ from gangrun.model import wire
 from gangrun.model.errors import GangError, InvalidError
 from gangrun.model.node import Health, NodeFacts
 from gangrun.model.wire import Report, RunId, RunPhase
-from gangrun.transport.stores import open_store
 
 log = logging.getLogger(__name__)
 _ALONE_AFTER_S = 3.0
@@ -208,9 +207,7 @@ class Agent:
         env = order.env | order.secrets
         try:
             with acting(await self._site.isolation.account_for(order.submitter)):
-                await in_thread(
-                    lambda: open_store(order.prune.store, self._site.connection, env).prune(order.prune)
-                )
+                await in_thread(lambda: self._site.open_store(order.prune.store, env).prune(order.prune))
         except GangError as error:
             log.warning(
                 "Could not delete old checkpoints; the next one tries again. %s",

@@ -22,7 +22,7 @@ from gangrun.model.job import Layout
 from gangrun.model.spec import JobSpec
 from gangrun.model.wire import Prepare
 from gangrun.transport.folders import safe_path
-from gangrun.transport.stores import Store, open_store
+from gangrun.transport.stores import Store
 from gangrun.worker.parts import PartFolders
 
 _LONGEST_VARIABLE = 120_000
@@ -184,7 +184,7 @@ class Workplace:
 
 
 def store_for(site: Site, spec: JobSpec, store: str) -> Store:
-    return open_store(store, site.connection, secrets.add_to({**(spec.base_env or {}), **spec.env}, spec))
+    return site.open_store(store, secrets.add_to({**(spec.base_env or {}), **spec.env}, spec))
 
 
 async def restore(site: Site, spec: JobSpec, saved: Checkpoint | None, folder: Path) -> None:

@@ -34,5 +34,7 @@ class AgentSettings:
     """An engine started it, and the server dismisses it."""
     own_fields: dict[str, Any] = field(default_factory=dict)
     """Fields of a job's spec that this node decides for itself, whatever the server says."""
+    private: bool = False
+    """Every job is its own user's."""
     tethered: bool = False
     """No agent will come after this one, so its jobs end when it does, however it does."""

@@ -15,9 +15,12 @@ from gangrun.agent.settings import AgentSettings
 from gangrun.model.errors import UnreachableError
 from gangrun.model.spec import JobSpec
 from gangrun.transport.connection import Connection
+from gangrun.transport.stores import Store, open_store
 
 T = TypeVar("T")
 _TRIES_WHILE_ONLINE = 4
+_AGENTS_ALONE = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
+"""These files can name a program, which the agent would run outside the job's account and container."""
 
 
 class Site:
@@ -50,6 +53,12 @@ class Site:
         text = {name: value for name, value in environ.items() if _is_text(name + value)}
         cleaned, account = variables.cleaned(text, self.settings.token), acting.current()
         return account.variables(cleaned) if account else cleaned
+
+    def open_store(self, store: str, env: dict[str, str]) -> Store:
+        """With a job's variables."""
+        if not self.settings.private:
+            env = {name: value for name, value in env.items() if name not in _AGENTS_ALONE}
+        return open_store(store, self.connection, env)
 
     async def patiently(self, work: Callable[[], Awaitable[T]]) -> T:
         """Waits out the server's absence. What stays unreachable while the server answers is an error."""

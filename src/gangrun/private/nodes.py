@@ -84,6 +84,7 @@ class LocalNodes:
                 gpus=(),
                 interfaces=("lo",),
                 health_interval_s=60,
+                private=True,
             )
             ready: asyncio.Future[Agent] = asyncio.get_running_loop().create_future()
             self._serving.append(self._tasks.create_task(serve(settings, asyncio.Event(), ready)))

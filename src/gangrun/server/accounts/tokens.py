@@ -54,6 +54,11 @@ class Tokens:
     def listed(self) -> list[TokenView]:
         return sorted(self._known.values(), key=lambda token: (token.created_at, token.id))
 
+    def has_user(self, name: str) -> bool:
+        """Whether someone who is no administrator may act under that name."""
+        now = time.time()
+        return any((t.name, t.role) == (name, Role.USER) and t.is_valid(now) for t in self._known.values())
+
     def issue(self, asked: NewToken) -> IssuedToken:
         if asked.role is not Role.AGENT and (asked.nodes or asked.queues):
             raise InvalidError(

@@ -88,7 +88,9 @@ async def _admit(request: Call, submission: Submission) -> Submitted:
     def enter(batch: Batch) -> Submitted:
         for source in batch.find(spec.resume_from) if spec.resume_from else ():
             require_owner(caller, source)
-        return batch.submit(submission, by_admin=caller.is_admin)
+        # An administrator's job may run as root, and its user may run commands in it.
+        by_admin = caller.is_admin and not services.tokens.has_user(submission.user)
+        return batch.submit(submission, by_admin=by_admin)
 
     return await services.writer.run(enter)
 

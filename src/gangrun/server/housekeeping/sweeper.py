@@ -11,6 +11,7 @@ import msgspec
 from sqlalchemy import delete, select
 
 from gangrun.core.checkpoints import last_prune, prune_order
+from gangrun.core.cluster import Cluster
 from gangrun.model.errors import GangError
 from gangrun.model.job import Belonging, Job
 from gangrun.model.spec import SERVER_STORE
@@ -169,4 +170,15 @@ def _have_a_node_prune(batch: Batch, job: Job) -> bool:
     cluster = batch.core.cluster
     peers = [name for name, node in cluster.nodes.items() if job.spec.queue in node.record.facts.queues]
     order = prune_order(cluster, job, last_prune(job))
-    return any(batch.tell(name, order) for name in dict.fromkeys([*job.attempts[-1].nodes, *peers]))
+    names = dict.fromkeys([*job.attempts[-1].nodes, *peers])
+    return any(batch.tell(name, order) for name in names if _may_hear_of(cluster, name, job))
+
+
+def _may_hear_of(cluster: Cluster, name: str, job: Job) -> bool:
+    """The order holds the job's variables and secrets, and an engine's node is in the hands of one user."""
+    node = cluster.nodes.get(name)
+    if node is None or node.record.allocation is None:
+        return True
+    held = cluster.allocations.get(node.record.allocation)
+    holder = held and cluster.jobs.get(held.record.job)
+    return holder is not None and holder.user == job.user
