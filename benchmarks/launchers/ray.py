@@ -1,6 +1,7 @@
 """Ray, from an environment of its own. Its hosts have no route out, and its usage statistics are off."""
 
 import json
+import secrets
 from pathlib import Path
 
 from support.environments import python_with
@@ -19,6 +20,8 @@ class Ray(Launcher):
         head = self.lan.host(HEAD).address
         self.env |= {
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_ADDRESS": f"{head}:6379",
             "RAY_TMPDIR": str(self.folder),
             "HOME": str(self.folder),
