@@ -23,6 +23,7 @@ T = TypeVar("T")
 _SETGROUPS = {"x86_64": 116, "aarch64": 159, "riscv64": 159, "ppc64le": 81, "s390x": 206}
 _account: ContextVar[Account | None] = ContextVar("account", default=None)
 _thread = threading.local()
+_ever_changed = threading.Event()
 _UNKNOWN = object()
 """A new thread has the identity of the one that started it."""
 
@@ -80,9 +81,10 @@ class _Steps(Coroutine[Any, Any, T]):
 def _assume(account: Account | None) -> None:
     if getattr(_thread, "account", _UNKNOWN) is account:
         return
-    if account is None and _system.cache_info().currsize == 0:
-        return  # no thread has ever been anyone else
+    if account is None and not _ever_changed.is_set():
+        return
     libc, setgroups, own = _system()
+    _ever_changed.set()
     uid, gid, groups = (account.uid, account.gid, account.groups) if account else own
     _thread.account = _UNKNOWN
     failed = libc.syscall(setgroups, len(groups), (ctypes.c_uint * len(groups))(*groups))

@@ -4,11 +4,12 @@ import asyncio
 import os
 import shutil
 import signal
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 from gangrun.agent.gpus import Gpus
-from gangrun.agent.threads import in_thread
+from gangrun.agent.threads import in_thread, reap_later
 from gangrun.model.units import format_size
 
 _LEAST_FREE_BYTES = 256 << 20
@@ -38,21 +39,30 @@ def _disk_problem(data: Path) -> str | None:
 
 
 async def _script_problem(script: str, env: dict[str, str]) -> str | None:
-    process = await asyncio.create_subprocess_shell(
-        script,
+    process = subprocess.Popen(  # noqa: ASYNC220 (uvloop's own would give it sockets for pipes)
+        ["/bin/sh", "-c", script],
         env=env,
-        stdin=asyncio.subprocess.DEVNULL,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         start_new_session=True,
     )
     try:
-        output, _ = await process.communicate()
-    finally:
-        if process.returncode is None:  # not yet reaped, so the group is still its own
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    if process.returncode == 0:
+        output = await in_thread(_output_at_exit, process)
+    except BaseException:
+        with suppress(ProcessLookupError):  # not yet reaped, so the group is still its own
+            os.killpg(process.pid, signal.SIGKILL)
+        reap_later(process)
+        raise
+    if process.wait() == 0:
         return None
     last_line = output.decode(errors="replace").strip().rpartition("\n")[2][:300]
     return f"its health check failed: {last_line or f'exit status {process.returncode}'}"
+
+
+def _output_at_exit(process: "subprocess.Popen[bytes]") -> bytes:
+    assert process.stdout is not None
+    with process.stdout as pipe:
+        output = pipe.read()
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    return output

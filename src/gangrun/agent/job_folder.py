@@ -17,7 +17,6 @@ from gangrun.model.files import FileEntry, Manifest, NodeResults
 from gangrun.model.wire import Prepare, RunId
 from gangrun.transport import blobs, folders
 from gangrun.transport.connection import Connection
-from gangrun.transport.disk import write_file
 
 _NEVER_RESULTS = {"__pycache__", ".venv"}
 Stamps = dict[str, tuple[int, int]]
@@ -49,7 +48,7 @@ class JobFolder:
             return
         draft = self._fetch(connection, snapshot, cache)
         stamps = {relative: _stamp(status) for relative, status in _walk(draft, []).items()}
-        write_file(self._unpacked, msgspec.json.encode(stamps))
+        self._unpacked.write_bytes(msgspec.json.encode(stamps))
         draft.rename(self.work)
 
     def unpack_payload(self, connection: Connection, payload: str, cache: Path) -> None:
@@ -57,7 +56,7 @@ class JobFolder:
             self._fetch(connection, payload, cache).rename(self.payload)
 
     def _fetch(self, connection: Connection, digest: str, cache: Path) -> Path:
-        manifest = blobs.get_manifest(connection, digest)
+        manifest = blobs.get_manifest(connection, digest, cache)
         blobs.download(connection, (entry.digest for entry in manifest.files), cache)
         draft = Path(tempfile.mkdtemp(prefix="unpacking-", dir=self.path))
         folders.unpack(manifest, cache, draft)
@@ -66,9 +65,10 @@ class JobFolder:
 
     def collect(self, connection: Connection, order: Prepare) -> list[str]:
         """Sends what the job has made. Returns the names of files that could not be sent."""
-        unpacked = (
-            msgspec.json.decode(self._unpacked.read_bytes(), type=Stamps) if self._unpacked.exists() else {}
-        )
+        unpacked: Stamps = {}
+        # If a power failure took the list, the code is sent back too, and nothing is lost.
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            unpacked = msgspec.json.decode(self._unpacked.read_bytes(), type=Stamps)
         sources: dict[str, Path] = {}
         skipped: list[str] = []
         workdir = _describe(self.work, unpacked, sources, skipped)

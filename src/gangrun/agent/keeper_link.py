@@ -191,5 +191,8 @@ class KeeperLink:
         self._on_status()
 
     def _read_saved_status(self) -> None:
-        with suppress(OSError, msgspec.DecodeError):
-            self.status = msgspec.json.decode((self._folder / "status").read_bytes(), type=Status)
+        with suppress(OSError):
+            for line in reversed((self._folder / "status").read_bytes().splitlines()):
+                with suppress(msgspec.DecodeError):
+                    self.status = msgspec.json.decode(line, type=Status)
+                    return

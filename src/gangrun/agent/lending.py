@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import gangrun
+from gangrun.agent.acting import acting
 from gangrun.model.errors import GangError
 
 _INTEGRATIONS = ("__init__", "clearml", "lightning", "saving")
@@ -31,17 +32,27 @@ def lend(data: Path) -> Path:
     return folder / "startup"
 
 
-def lend_patches(patches: Mapping[str, str], run_folder: Path) -> dict[str, str]:
+def lend_patches(patches: Mapping[str, str], lent: Path, run_folder: Path) -> dict[str, str]:
     """Puts a framework's patches where `worker/startup.py` looks. Returns the variables that tell it to."""
-    folder = run_folder / "patches"
-    folder.mkdir(exist_ok=True)
-    for library, patch in patches.items():
-        with open(f"{folder}/{library}.py", "wb") as file:
-            file.write(_source_of(patch))
+    (run_folder / "patches").symlink_to(_shared_patches(lent.absolute(), tuple(patches.items())))
     return {"GANG_PATCHES": ",".join(patches)}
 
 
 @cache
+def _shared_patches(lent: Path, patches: tuple[tuple[str, str], ...]) -> Path:
+    files = {f"{library}.py": _source_of(patch) for library, patch in patches}
+    folder = lent.with_name(f"patches-{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}")
+    with acting(None):
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o755)
+        for name, content in files.items():
+            path = folder / name
+            if not path.exists() or path.read_bytes() != content:  # as after a power failure
+                path.write_bytes(content)
+            path.chmod(0o644)
+    return folder
+
+
 def _source_of(module: str) -> bytes:
     spec = find_spec(module)
     if spec is None or spec.origin is None:

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 
@@ -115,7 +115,7 @@ class Workplace:
             gpus=self._gpus(order),
             env=common,
         )
-        common |= lending.lend_patches(planning.patches(framework), self._folder)
+        common |= lending.lend_patches(planning.patches(framework), self._site.lent, self._folder)
         variables.prepend(common, "PYTHONPATH", str(self._site.lent))
         common["GANG_STACK_SIGNAL"] = str(int(STACK_SIGNAL))
         peers = ",".join(share.peers)
@@ -160,6 +160,10 @@ class Workplace:
         return env
 
     def _inherited(self) -> dict[str, str]:
+        return self._from_the_site
+
+    @cached_property
+    def _from_the_site(self) -> dict[str, str]:
         return self._site.inherited(self._spec)
 
     def _activate(self, env: dict[str, str]) -> None:

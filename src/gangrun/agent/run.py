@@ -53,7 +53,8 @@ class Run:
         self.exited = asyncio.Event()
         self.logs_arrived = False
         self._log = shipper.add(order.run, job)
-        self._keeper = KeeperLink(self.folder, self._changed, self._log.poke)
+        self._keeper = KeeperLink(self.folder, self._keeper_changed, self._log.poke)
+        self._keeper_news = (False, False, 0)
         self._readiness = Readiness(site, order, self.folder, self._changed)
         self._points = PointShipper(site, order.run, self.folder)
         self._pace = progress.Pace(order.spec.hang_timeout_s)
@@ -191,6 +192,14 @@ class Run:
             vanished=self._witness.vanished[:],
         )
 
+    def _keeper_changed(self) -> None:
+        """Most of its statuses hold nothing for the server. Its end is reported as the next phase."""
+        status = self._keeper.status
+        news = (status.signalled, status.warm, len(status.endings))
+        if news != self._keeper_news:
+            self._keeper_news = news
+            self._changed()
+
     def _exits(self) -> list[wire.RankExit]:
         endings, now = self._keeper.status.endings.values(), time.monotonic()
         return [rank_exit for ending in endings if ending.ranks for rank_exit in autopsy.examine(ending, now)]
@@ -275,6 +284,8 @@ class Run:
         self._log.overflow += self._keeper.status.unspooled
         self._points.finish()
         self._readiness.release_ports()
+        if self._pace.stall:
+            self._changed()
         await self._flush_checkpoints()
         self.phase = RunPhase.EXITED
         self.exited.set()

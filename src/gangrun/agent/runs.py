@@ -23,6 +23,8 @@ from gangrun.model.wire import Prefetch, Prepare, RunId, RunPhase
 
 log = logging.getLogger(__name__)
 _REMEMBERED = 10_000
+_TRASH_S = 0.5
+"""Deleting waits, so as not to slow the start of the next job."""
 
 
 class Runs:
@@ -44,6 +46,7 @@ class Runs:
         self.folders: dict[RunId, JobFolder] = {}
         self._warmth: dict[RunId, Warmth] = {}
         self._forgotten: dict[RunId, None] = {}
+        self._trash: list[Path] = []
         self._building_ahead = asyncio.Lock()
 
     @property
@@ -171,7 +174,19 @@ class Runs:
             return
         except OSError:
             remove(path)  # on a full disk even a rename may fail
-        self._spawn(in_thread(remove, path))
+        self._trash.append(path)
+        if len(self._trash) == 1:
+            self._spawn(self._empty_trash())
+
+    async def _empty_trash(self) -> None:
+        await asyncio.sleep(_TRASH_S)
+        paths, self._trash = self._trash, []
+        await in_thread(_remove_all, paths)
+
+
+def _remove_all(paths: list[Path]) -> None:
+    for path in paths:
+        remove(path)
 
 
 def _nothing(*_: object) -> None:

@@ -30,7 +30,8 @@ class Shipment:
     def __init__(self, run: RunId, job: JobFolder, wake: asyncio.Event) -> None:
         self.run, self._job, self._wake = run, job, wake
         self._path = job.attempt(run.attempt) / "spool"
-        self.offset: int | None = None
+        self.offset: int | None = 0
+        """None until the server has said how much it has. Of a new run it has nothing."""
         self.closing = False
         self.overflow = b""
         """What a full disk had no room for. It follows the file, once that has stopped growing."""

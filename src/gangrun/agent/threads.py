@@ -1,15 +1,19 @@
 """Blocking work, off the event loop."""
 
 import asyncio
+import subprocess
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from gangrun.agent import acting
 
 T = TypeVar("T")
+_Inbox = SimpleQueue[Callable[[], None]]
+_MOST_IDLE = 4
+_idle: list[_Inbox] = []
 _local = threading.local()
 
 
@@ -19,24 +23,45 @@ class _AbandonedError(Exception):
 
 async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
     """Like `asyncio.to_thread`, but a long transfer neither waits for a pool nor delays the agent's exit."""
-    result: Future[T] = Future()
-    abandoned, account = threading.Event(), acting.current()
+    loop, abandoned, account = asyncio.get_running_loop(), threading.Event(), acting.current()
+    result: asyncio.Future[T] = loop.create_future()
+
+    def settle(setter: Callable[[Any], None], value: object) -> None:
+        if not result.done():
+            setter(value)
 
     def run() -> None:
+        if abandoned.is_set():
+            return
         _local.abandoned = abandoned
-        if result.set_running_or_notify_cancel():
+        with suppress(RuntimeError):  # the loop has closed
             try:
                 with acting.acting(account):
                     outcome = work(*arguments)
-                result.set_result(outcome)
             except BaseException as error:
-                result.set_exception(error)
+                loop.call_soon_threadsafe(settle, result.set_exception, error)
+            else:
+                loop.call_soon_threadsafe(settle, result.set_result, outcome)
 
-    threading.Thread(target=run, daemon=True).start()
     try:
-        return await asyncio.wrap_future(result)
+        _idle.pop().put(run)
+    except IndexError:
+        inbox: _Inbox = SimpleQueue()
+        inbox.put(run)
+        threading.Thread(target=_work_on, args=(inbox,), daemon=True).start()
+    try:
+        return await result
     finally:
         abandoned.set()
+
+
+def _work_on(inbox: _Inbox) -> None:
+    """A few threads stay, since starting one costs more than most of the work does."""
+    while True:
+        inbox.get()()
+        if len(_idle) >= _MOST_IDLE:
+            return
+        _idle.append(inbox)
 
 
 def abandonment_check() -> Callable[..., None]:
@@ -48,6 +73,10 @@ def abandonment_check() -> Callable[..., None]:
             raise _AbandonedError
 
     return check
+
+
+def reap_later(process: "subprocess.Popen[bytes]") -> None:
+    threading.Thread(target=process.wait, daemon=True).start()
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float | None) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gangrun.agent.keeper_link import HOME, MARKER, Plan, own_python, whom_to_become
+from gangrun.agent.threads import in_thread, reap_later
 from gangrun.worker.warm import variables
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from gangrun.keeper.warming import main; main()"
@@ -95,22 +97,18 @@ class WarmParent:
             with theirs, (self._folder / "parent.log").open("ab") as log:
                 plan = replace(self.plan, env=self._variables(theirs.fileno()))
                 argv, env = own_python(_BOOT)
-                process = await asyncio.create_subprocess_exec(
-                    *argv,
-                    HOME,
-                    *whom_to_become(self._cgroups),
+                process = subprocess.Popen(  # noqa: ASYNC220 (uvloop's own would pass on stray descriptors)
+                    [*argv, HOME, *whom_to_become(self._cgroups)],
                     cwd=self._folder,
                     env=env,
-                    stdin=asyncio.subprocess.PIPE,
+                    stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )
             try:
-                assert process.stdin is not None
-                process.stdin.write(msgspec.json.encode(plan))
-                process.stdin.close()
+                await in_thread(_hand_over, plan, process)
                 ours.setblocking(False)
                 self._link = ours
                 if self._hurried:
@@ -118,8 +116,8 @@ class WarmParent:
                 return await self._listen(ours)
             finally:
                 self._link = None
-                with suppress(ProcessLookupError):
-                    process.kill()
+                process.kill()
+                reap_later(process)
 
     async def _listen(self, link: socket.socket) -> _News:
         with suppress(OSError, msgspec.DecodeError):
@@ -142,3 +140,9 @@ class WarmParent:
         orders = msgspec.json.encode({"socket": link, "skipped": list(self.left_out)}).decode()
         room = " " * min(_SPARE_ROOM + sum(map(len, own.values())), _LONGEST_VARIABLE)
         return {**shared, MARKER: str(self._folder), **own, variables.PARENT: orders, variables.ROOM: room}
+
+
+def _hand_over(plan: Plan, process: "subprocess.Popen[bytes]") -> None:
+    assert process.stdin is not None
+    with suppress(BrokenPipeError), process.stdin as pipe:
+        pipe.write(msgspec.json.encode(plan))

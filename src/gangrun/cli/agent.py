@@ -161,17 +161,19 @@ def _serve_one_job(settings: "AgentSettings", parent: Path | None, alone_s: floa
 
     settings = replace(settings, data=warden.guard(settings.name, parent), one_job=True, tethered=True)
 
-    import asyncio
+    import uvloop
 
     from gangrun.agent.short_lived import serve_one_job
 
-    asyncio.run(serve_one_job(settings, alone_s))
+    uvloop.run(serve_one_job(settings, alone_s))
 
 
 def _serve(settings: "AgentSettings") -> None:
     import asyncio
     import signal
     from contextlib import suppress
+
+    import uvloop
 
     from gangrun.agent.agent import serve
 
@@ -186,7 +188,7 @@ def _serve(settings: "AgentSettings") -> None:
         with suppress(asyncio.CancelledError):
             await serving
 
-    asyncio.run(main())
+    uvloop.run(main())
 
 
 def _items(values: tuple[str, ...] | list[str]) -> tuple[str, ...]:

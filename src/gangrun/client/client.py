@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -12,9 +13,10 @@ from gangrun import __version__
 from gangrun.client.settings import user_name
 from gangrun.model import api
 from gangrun.model.errors import InvalidError, NotFoundError, UnreachableError
-from gangrun.model.files import Checkpoint, NodeResults
+from gangrun.model.files import Checkpoint, Manifest, NodeResults
 from gangrun.model.policy import Policy
 from gangrun.model.spec import ArraySpec, JobSpec
+from gangrun.transport.blobs import Progress, encode_manifest, upload
 from gangrun.transport.connection import Connection
 from gangrun.transport.protocol import release_of
 
@@ -24,6 +26,8 @@ PATIENCE_S = 300.0
 POLL_S = 25.0
 """Shorter than the idle limit of most proxies."""
 EVERYTHING = 1_000_000
+_MEMORY_S = 10.0
+"""For so long, a loop of submits does not ask again for the server's limit, or whether it has a folder."""
 
 
 class Client:
@@ -48,6 +52,8 @@ class Client:
         self._connection: Connection | None = None
         self._answered = False
         self._info: api.ServerInfo | None = None
+        self._limit = (0, 0.0)
+        self._sent: dict[str, float] = {}
 
     @property
     def connection(self) -> Connection:
@@ -83,6 +89,23 @@ class Client:
         """Whom to act as. The server takes this from an administrator alone."""
         named = (self._info or self.info()).user
         return named if named and not environ.get("GANG_USER") else user_name(environ)
+
+    def snapshot_limit(self) -> int:
+        if time.monotonic() >= self._limit[1]:
+            self._limit = self.info().max_snapshot_bytes, time.monotonic() + _MEMORY_S
+        return self._limit[0]
+
+    def send_folder(
+        self, manifest: Manifest, files: Mapping[str, Path | bytes], progress: Progress | None = None
+    ) -> tuple[str, int]:
+        """Returns the manifest's digest, and how many bytes of the files the server lacked."""
+        digest, data = encode_manifest(manifest)
+        now, sent = time.monotonic(), 0
+        if now >= self._sent.get(digest, 0):
+            sent = self.patiently(lambda link: upload(link, {**files, digest: data}, progress))
+            self._sent = {old: until for old, until in list(self._sent.items()) if until > now}
+            self._sent[digest] = now + _MEMORY_S
+        return digest, max(0, sent - len(data))
 
     def submit(
         self, spec: JobSpec, user: str, *, array: ArraySpec | None = None, hold: bool = False

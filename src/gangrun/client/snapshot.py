@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gangrun.client.client import Client
 from gangrun.client.listing import Listing, unreadable
 from gangrun.model.files import FileEntry, Manifest
-from gangrun.transport.blobs import Progress, digest_file, put_manifest, upload
+from gangrun.transport.blobs import Progress, digest_file
 
 _HELD_FILE = 2**20
 _HELD_IN_ALL = 64 * 2**20
@@ -54,8 +54,7 @@ def read_folder(
 def send_snapshot(
     client: Client, listing: Listing, reading: Progress | None = None, sending: Progress | None = None
 ) -> Snapshot:
-    listing.check_size(client.info().max_snapshot_bytes)
+    listing.check_size(client.snapshot_limit())
     manifest, blobs = read_folder(listing, reading)
-    sent = client.patiently(lambda link: upload(link, blobs, sending))
-    digest = client.patiently(lambda link: put_manifest(link, manifest))
+    digest, sent = client.send_folder(manifest, blobs, sending)
     return Snapshot(digest, len(manifest.files), sum(entry.size for entry in manifest.files), sent)

@@ -1,10 +1,11 @@
 """Help with mistyped names."""
 
-import difflib
 from collections.abc import Iterable
 
 
 def suggestion(word: str, known: Iterable[str], otherwise: str = ".") -> str:
     """The end of a sentence that says `word` is unknown."""
+    import difflib
+
     close = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f": did you mean {close[0]!r}?" if close else otherwise

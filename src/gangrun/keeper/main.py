@@ -53,6 +53,7 @@ class Keeper:
         self._probed: dict[str, Any] = {"serial": 0, "remarks": {}}
         self._done = False
         self._changed = True
+        self._saved = b""
 
         self._agent: socket.socket | None = None
         self._inbox, self._outbox = b"", b""
@@ -263,12 +264,17 @@ class Keeper:
         if self._changed or not self._outbox:
             self._outbox += line
         self._changed = False
-        try:
-            with open("status.new", "wb") as file:
-                file.write(line)
-            os.replace("status.new", "status")
-        except OSError:
-            return False
+        return self._save(line) if self._children or self._done else False
+
+    def _save(self, line: bytes) -> bool:
+        """The last whole line counts. Replacing a file instead would make ext4 write it out at once."""
+        if line != self._saved:
+            try:
+                with open("status", "ab") as file:
+                    file.write(b"\n" + line)  # a full disk may have cut the last one short
+            except OSError:
+                return False
+            self._saved = line
         return True
 
     def _accept(self, _: int) -> None:

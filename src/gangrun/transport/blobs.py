@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from gangrun.model.errors import ConflictError, DamagedError, InvalidError
 from gangrun.model.files import Manifest
 from gangrun.transport import pack
 from gangrun.transport.connection import Connection, Upload
-from gangrun.transport.disk import disk_errors, read_chunks
+from gangrun.transport.disk import PartialFile, disk_errors, read_chunks
 from gangrun.transport.protocol import MAX_DIGESTS
 
 Progress = Callable[[int, int], None]
@@ -85,19 +85,36 @@ def download(
 
 
 def put_manifest(connection: Connection, manifest: Manifest) -> str:
-    try:
-        data = msgspec.json.encode(manifest, order="deterministic")
-    except UnicodeEncodeError as error:
-        raise InvalidError(f"The name {error.object!a} is not valid UTF-8: rename or ignore it.") from None
-    digest = hashlib.sha256(data).hexdigest()
+    digest, data = encode_manifest(manifest)
     upload(connection, {digest: data})
     return digest
 
 
-def get_manifest(connection: Connection, digest: str) -> Manifest:
-    data = connection.call("POST", "/v1/blobs/fetch", [digest], into=bytes)[pack.HEADER.size :]
+def encode_manifest(manifest: Manifest) -> tuple[str, bytes]:
+    """The name and content of its blob."""
+    try:
+        data = msgspec.json.encode(manifest, order="deterministic")
+    except UnicodeEncodeError as error:
+        raise InvalidError(f"The name {error.object!a} is not valid UTF-8: rename or ignore it.") from None
+    return hashlib.sha256(data).hexdigest(), data
+
+
+def get_manifest(connection: Connection, digest: str, cache: Path | None = None) -> Manifest:
+    """`cache` is a folder as `download` fills it."""
+    data = b""
+    if cache is not None:
+        with suppress(OSError):
+            data = (cache / digest).read_bytes()
     if hashlib.sha256(data).hexdigest() != digest:
-        raise DamagedError(f"The server's copy of blob {digest} is damaged: check the server's disk.")
+        data = connection.call("POST", "/v1/blobs/fetch", [digest], into=bytes)[pack.HEADER.size :]
+        if hashlib.sha256(data).hexdigest() != digest:
+            raise DamagedError(f"The server's copy of blob {digest} is damaged: check the server's disk.")
+        if cache is not None:
+            with suppress(OSError):
+                cache.mkdir(parents=True, exist_ok=True)
+                with PartialFile(cache) as copy:
+                    copy.write(data)
+                    copy.publish(cache / digest)
     try:
         return msgspec.json.decode(data, type=Manifest)
     except msgspec.DecodeError as error:
