@@ -2,19 +2,14 @@
 
 import argparse
 import compileall
-import shutil
 import signal
 import sys
-import tempfile
-import time
-import traceback
-from contextlib import closing
 from pathlib import Path
 
 import gangrun
 from benchmarks import results, table
-from benchmarks.catalog import LAUNCHERS, MEASURES, OURS, SCALE_MEASURES, SCALE_TRIALS, SIZES, TRIALS, Load
-from benchmarks.marks import TooSlowError
+from benchmarks.catalog import LAUNCHERS, SCALE_TRIALS, TRIALS
+from benchmarks.running import Run
 
 _ROOT = Path(__file__).parents[1]
 _ALL = [*TRIALS, *SCALE_TRIALS]
@@ -26,12 +21,10 @@ def parse(arguments):
     add("trials", nargs="*", metavar="TRIAL", help=f"{', '.join(_ALL)}; by default all")
     add("--only", nargs="+", choices=LAUNCHERS, metavar="WHO", help=f"of {', '.join(LAUNCHERS)}")
     add("--without", nargs="+", choices=LAUNCHERS, default=[], metavar="WHO")
-    add("--repeats", type=int, default=5, help="samples of each measure (%(default)s); more of quick ones")
+    add("--repeats", type=int, default=5, help="samples (%(default)s); more if quick, fewer if slow")
     add("--goodput-time", type=float, default=300, metavar="S", help="(%(default)s)")
-    add(
-        "--settle", type=float, default=10, metavar="S", help="of training before a first fault (%(default)s)"
-    )
-    add("--limit", type=float, default=90, metavar="S", help="for a recovery or a start (%(default)s)")
+    add("--idle-time", type=float, default=6, metavar="S", help="(%(default)s)")
+    add("--limit", type=float, default=75, metavar="S", help="for a recovery or a start (%(default)s)")
     add("--jobs", type=int, default=200, help="in the trial `jobs` (%(default)s)")
     add("--finished-jobs", type=int, default=100_000, metavar="N", help="in the trial `status` (%(default)s)")
     add("--scale", type=float, default=1, metavar="SHARE", help="of the full load in the trials of scale")
@@ -42,64 +35,19 @@ def parse(arguments):
     options = parser.parse_args(arguments)
     if unknown := set(options.trials) - set(_ALL):
         parser.error(f"there is no trial {min(unknown)}: choose from {', '.join(_ALL)}")
-    if options.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    for name in ("repeats", "goodput_time", "idle_time", "jobs", "finished_jobs", "scale", "flood_time"):
+        if not getattr(options, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+    options.trials = [name for name in _ALL if name in (options.trials or _ALL)]
     return options
 
 
-def side_by_side(name, who, options, folder):
-    with LAUNCHERS[who](folder, TRIALS[name].spares) as launcher:
-        yield from TRIALS[name].run(launcher, options)
-
-
-def at_scale(name, size, options, folder):
-    yield from SCALE_TRIALS[name](Load().times(options.scale * SIZES[size]), options, folder)
-
-
-def plan(options):
-    for name in options.trials or _ALL:
-        if name in SCALE_TRIALS:
-            yield from ((at_scale, name, size) for size in SIZES)
-            continue
-        for who in (OURS, *TRIALS[name].peers):
-            if who in (options.only or LAUNCHERS) and who not in options.without:
-                yield side_by_side, name, who
-
-
-def run_trial(kind, name, who, options, recorder):
-    """Returns whether it ran to a result. If not, its folder is kept."""
-    began, busy = time.monotonic(), results.busy_share()
-    folder = Path(tempfile.mkdtemp(prefix="bench"))
-    try:
-        with closing(kind(name, who, options, folder)) as samples:
-            for measure, value in samples:
-                recorder.add(measure, who, value, busy=busy)
-                _say(f"{measure}, {who}: {table.figure(value, (MEASURES | SCALE_MEASURES)[measure].unit)}")
-    except TooSlowError as error:
-        recorder.add(name, who, failure=str(error), busy=busy)
-        _say(f"{name}, {who}: {error}")
-    except Exception:
-        traceback.print_exc()
-        _say(f"The trial {name} of {who} broke. Its logs are in {folder}.")
-        return False
-    shutil.rmtree(folder)
-    _say(f"  ({name} of {who} took {time.monotonic() - began:.0f} s)")
-    return True
-
-
-def _say(text):
-    print(text, file=sys.stderr, flush=True)
-
-
 def main(arguments=None):
-    options, whole = parse(arguments), True
+    options, broken = parse(arguments), []
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the hosts are taken down
     if not options.table:
         compileall.compile_dir(Path(gangrun.__file__).parent, quiet=1)  # as installing a wheel does
-        settings = {key: getattr(options, key) for key in ("goodput_time", "jobs", "finished_jobs", "scale")}
-        recorder = results.Recorder(options.results, settings)
-        for trial in plan(options):
-            whole &= run_trial(*trial, options, recorder)
+        broken = Run(options).perform()
     found = results.newest(options.results)
     if not found:
         sys.exit(f"There are no results in {options.results}.")
@@ -107,8 +55,9 @@ def main(arguments=None):
     print(text)
     if options.write:
         table.rewrite(_ROOT / "docs/performance.md", text)
-    return 0 if whole else 1
+    if broken:
+        sys.exit(f"These broke, and can be run again by themselves: {'; '.join(broken)}")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

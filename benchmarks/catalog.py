@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks.launchers.gangrun import Gangrun
-from benchmarks.launchers.ray import Ray
+from benchmarks.launchers.ray import Ray, TunedRay
 from benchmarks.launchers.slurm import Slurm, TunedSlurm
 from benchmarks.launchers.torch import Bare, StaticTorchrun, Torchrun, TunedTorchrun
 from benchmarks.scale import deciding, flood, nodes, stage
@@ -19,37 +19,49 @@ LAUNCHERS = {
     "torchrun-stock": Torchrun,
     "slurm-tuned": TunedSlurm,
     "slurm-stock": Slurm,
-    "ray": Ray,
+    "ray-tuned": TunedRay,
+    "ray-stock": Ray,
 }
 _TORCHRUN = ("torchrun-tuned", "torchrun-stock")
+_RAY = ("ray-tuned", "ray-stock")
 _SLURM = ("slurm-tuned", "slurm-stock")
 
 
 class Trial(NamedTuple):
     run: Callable
-    peers: tuple[str, ...]
+    peers: tuple[str, ...] = ()
+    measures: tuple[str, ...] = ()
+    """If it yields others than the one that it is named for."""
     spares: int = 0
+    shares: bool = False
+    """It runs on the same cluster as the others that share, in their order here."""
 
 
 TRIALS = {
+    "idle": Trial(
+        standing.idle,
+        (*_RAY, "slurm-stock"),
+        ("head memory", "node memory", "head cpu", "node cpu"),
+        shares=True,
+    ),
+    "start": Trial(launching.start, (*_SLURM, *_RAY), ("start", "connected"), shares=True),
+    "handover": Trial(launching.handover, _SLURM, shares=True),
+    "jobs": Trial(launching.jobs, (*_SLURM, *_RAY), shares=True),
+    "status": Trial(standing.status, (*_RAY, "slurm-tuned"), shares=True),
+    "cold": Trial(training.cold, ("bare", "torchrun-static", "torchrun-stock")),
+    "speed": Trial(training.speed, ("bare",)),
     "worker": Trial(training.worker, _TORCHRUN),
     "shrunk": Trial(training.shrunk, _TORCHRUN),
     "spare": Trial(launching.spare, _SLURM, spares=1),
-    "cold": Trial(training.cold, ("bare", "torchrun-static", "torchrun-stock")),
-    "start": Trial(launching.start, (*_SLURM, "ray")),
-    "handover": Trial(launching.handover, _SLURM),
-    "jobs": Trial(launching.jobs, (*_SLURM, "ray")),
-    "speed": Trial(training.speed, ("bare",)),
-    "goodput": Trial(training.goodput, ("torchrun-tuned",)),
-    "status": Trial(standing.status, ("ray", "slurm-tuned")),
-    "idle": Trial(standing.idle, ("ray", "slurm-stock")),
+    "goodput": Trial(training.goodput, ("torchrun-tuned",), ("goodput", "kept", "worker")),
 }
 
 
 class Load(NamedTuple):
     nodes: int = 2000
     gang: int = 1024
-    rate: int = 200_000
+    rate: int = 210_000
+    """A little above the aim, since a server cannot take in more than is offered."""
     fleet: int = 10_000
     queue: int = 100_000
 
@@ -59,9 +71,18 @@ class Load(NamedTuple):
 
 SIZES = {"1x": 0.1, "10x": 1.0}
 SCALE_TRIALS = {
-    "nodes": lambda load, options, folder: stage.perform(nodes.many_nodes, folder, load, options.repeats),
-    "flood": lambda load, options, folder: stage.perform(flood.flood, folder, load.rate, options.flood_time),
-    "core": lambda load, options, folder: deciding.deciding(load.fleet, load.queue),
+    "nodes": Trial(
+        lambda load, options, folder: stage.perform(nodes.many_nodes, folder, load, min(options.repeats, 3)),
+        measures=("held memory", "held cpu", "dropped", "gang", "gang cpu", "rejoin", "gangs lost"),
+    ),
+    "flood": Trial(
+        lambda load, options, folder: stage.perform(flood.flood, folder, load.rate, options.flood_time),
+        measures=("lines", "points", "flood cpu", "flood memory", "flooded start", "quiet start"),
+    ),
+    "core": Trial(
+        lambda load, options, folder: deciding.deciding(load.fleet, load.queue),
+        measures=("core p99", "core worst", "core filling", "core memory"),
+    ),
 }
 
 
@@ -87,7 +108,7 @@ MEASURES = {
     "speed": Measure("A training step, with logging and monitoring", "ms", "bare", 1 / 1.01),
     "goodput": Measure("Goodput over {goodput_time:g} s of faults", "%", aim=0.95, more_is_better=True),
     "kept": Measure("Steps kept in that time", "/s", more_is_better=True),
-    "status": Measure("`gang ps` with {finished_jobs:,} finished jobs", "s", "ray", 5),
+    "status": Measure("`gang ps` with {finished_jobs:,} finished jobs", "s", "ray-stock", 5),
     "head memory": Measure("Idle memory (PSS), head", "MiB", aim=130 << 20),
     "node memory": Measure("Idle memory (PSS), node", "MiB", aim=45 << 20),
     "head cpu": Measure("Idle CPU, head", "% of a core"),
@@ -105,8 +126,10 @@ SCALE_MEASURES = {
     "core worst": Measure("The slowest event", "ms"),
     "core filling": Measure("Taking in those jobs"),
     "core memory": Measure("The core's memory", "MiB"),
-    "lines": Measure("Log lines taken in, of {rate} offered", "/s"),
-    "points": Measure("Metric points taken in beside them, of as many", "/s"),
+    "lines": Measure("Log lines taken in, of {rate} offered", "/s", aim=200_000, more_is_better=True),
+    "points": Measure(
+        "Metric points taken in beside them, of as many", "/s", aim=200_000, more_is_better=True
+    ),
     "flood cpu": Measure("The server's CPU meanwhile", "% of a core"),
     "flood memory": Measure("Its added memory", "MiB"),
     "flooded start": Measure("4 nodes: submit → all orders to start, meanwhile", "ms"),

@@ -18,12 +18,12 @@ class Mark(NamedTuple):
     more: list[str]
 
 
-def wait(condition, limit_s):
+def wait(condition, limit_s, every_s=_LOOK_EVERY_S):
     deadline = time.monotonic() + limit_s
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TooSlowError(f"not within {limit_s:g} s")
-        time.sleep(_LOOK_EVERY_S)
+        time.sleep(every_s)
     return value
 
 

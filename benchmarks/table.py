@@ -105,7 +105,8 @@ def scale(results):
         amounts = {
             field: f"{few:,} or {many:,}" for field, few, many in zip(Load._fields, *loads, strict=True)
         }
-        growth = f"{number(middle(large) / middle(small))}{_TIMES}" if middle(small) > 0 else ""
+        before, after = middle(small), middle(large)
+        growth = f"{number(after / before)}{_TIMES}" if min(before or 0, after or 0) > 0 else ""
         cells = [cell(samples, measure.unit) for samples in (small, large)]
         rows.append([measure.title.format(**amounts), *cells, growth, _aim(measure, {OURS: large})])
     return markdown(["Scale", f"1{_TIMES}", f"10{_TIMES}", "Growth", f"Aim at 10{_TIMES}"], rows)

@@ -65,6 +65,10 @@ class Launcher:
     def revive(self, node):
         """Brings back a node that was killed."""
 
+    def wait_until_steady(self):
+        """Until it has done all that it does once, early in a job."""
+        time.sleep(1)
+
     def store_finished_jobs(self, amount):
         """Only gangrun is given this burden."""
 
@@ -91,7 +95,7 @@ class Launcher:
         return output
 
     def connect(self, *words):
-        self.client = self.spawn(HEAD, *words, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.client = self.client or self.spawn(HEAD, *words, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def order(self, command, nodes, amount=1):
         """Has the connected client submit. Returns when it began to."""

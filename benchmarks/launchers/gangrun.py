@@ -30,7 +30,18 @@ class Gangrun(Launcher):
 
     def start(self, command, fewest=None, whole=False):
         size = f"{fewest}:{GANG_SIZE}" if fewest else GANG_SIZE
-        self.call(GANG, "run", "-d", "-N", size, *(["--cpus", SLOTS] if whole else []), "--", *command)
+        options = ["-N", size, *(["--cpus", SLOTS] if whole else [])]
+        self._job = self.call(GANG, "run", "-d", *options, "--", *command).strip()
+
+    def wait_until_steady(self):
+        """Its warm parents have loaded."""
+
+        def told():
+            page = self.cluster.get(f"/v1/jobs/{self._job}/logs", tail=1000)
+            return any(line["text"].startswith("Restarts will be") for line in page["lines"])
+
+        wait(told, SET_UP_S, every_s=1)
+        super().wait_until_steady()
 
     def stop(self):
         self.cluster.cancel_everything()

@@ -73,7 +73,7 @@ class _Work:
 def deciding(nodes, jobs):
     """In a new process, whose memory is then the core's."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_measure, nodes, jobs).result()
+        yield from pool.submit(_measure, nodes, jobs).result()
 
 
 def _measure(nodes, jobs):

@@ -67,15 +67,22 @@ def _server(folder):
 
 
 def perform(scene, folder, *arguments):
-    """Returns all that the scene yields."""
+    """Yields all that the scene did, once it is over."""
+    samples = []
 
     async def run(cluster):
         stage = Stage(cluster)
         try:
-            return [sample async for sample in scene(stage, *arguments)]
+            async for sample in scene(stage, *arguments):
+                samples.append(sample)
         finally:
             cluster.server.kill()
             await stage.fleet.close()
 
-    with _server(folder) as cluster:
-        return uvloop.run(run(cluster))
+    try:
+        with _server(folder) as cluster:
+            uvloop.run(run(cluster))
+    except Exception:
+        yield from samples
+        raise
+    yield from samples

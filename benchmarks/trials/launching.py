@@ -4,10 +4,9 @@ import time
 
 from benchmarks.launchers.base import GANG_SIZE, SET_UP_S
 from benchmarks.marks import Marks
+from benchmarks.trials.turns import turns
 
-_CALM_S = 0.3
-_QUICK = 3
-"""Times as many repeats, for what takes under a second."""
+_CALM_S = 0.2
 _LONGEST_REQUEUE_S = 900
 
 
@@ -27,21 +26,17 @@ def start(launcher, options):
         time.sleep(_CALM_S)
         return started - began
 
-    def samples(submit):
+    def samples(measure, submit):
         timed(submit)
-        taken = [timed(submit) for _ in range(options.repeats)]
-        if max(taken) < 1:
-            taken += [timed(submit) for _ in range(options.repeats * (_QUICK - 1))]
-        return taken
+        yield from ((measure, timed(submit)) for _ in turns(options))
 
-    yield from (("start", seconds) for seconds in samples(from_shell))
+    yield from samples("start", from_shell)
     launcher.connect()
-    for seconds in samples(lambda command: launcher.order(command, GANG_SIZE)):
-        yield "connected", seconds
+    yield from samples("connected", lambda command: launcher.order(command, GANG_SIZE))
 
 
 def handover(launcher, options):
-    marks, gangs = Marks(launcher.folder), options.repeats * 2 + 1
+    marks, gangs = Marks(launcher.folder), options.repeats + 3
     all_queued = marks.path.with_suffix(".queued")
     script = f"mark start; until [ -e {all_queued} ]; do sleep 0.1; done; sleep 0.7; mark end"
     for _ in range(gangs):
@@ -63,24 +58,20 @@ def jobs(launcher, options):
 
     launcher.connect()
     timed(8)
-    spent = 0
-    for _ in range(options.repeats):
-        yield "jobs", (seconds := timed(options.jobs))
-        if (spent := spent + seconds) > options.limit / 4:
-            break
+    for _ in turns(options):
+        yield "jobs", timed(options.jobs)
 
 
 def spare(launcher, options):
-    for repeat in range(options.repeats):
+    victim = None
+    for _ in turns(options):
+        if victim:
+            launcher.stop()
+            launcher.revive(victim)
         marks = Marks(launcher.folder)
         launcher.start([*launcher.script("linked.py"), marks.path])
         ranks = marks.wait_for("start", GANG_SIZE, SET_UP_S)
         victim = next(mark.more[1] for mark in ranks if int(mark.more[0]) == GANG_SIZE - 1)
         time.sleep(2)
         moment = launcher.kill_hosts(victim)
-        seconds = marks.wait_for("start", GANG_SIZE, _LONGEST_REQUEUE_S, moment)[-1].at - moment
-        yield "spare", seconds
-        if seconds > options.limit or repeat == options.repeats - 1:
-            break
-        launcher.stop()
-        launcher.revive(victim)
+        yield "spare", marks.wait_for("start", GANG_SIZE, _LONGEST_REQUEUE_S, moment)[-1].at - moment

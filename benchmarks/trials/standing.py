@@ -5,14 +5,13 @@ import time
 from benchmarks.launchers.base import HEAD
 from benchmarks.marks import Marks
 from benchmarks.meters import cpu_seconds
-
-_IDLE_S = 20.0
+from benchmarks.trials.turns import turns
 
 
 def status(launcher, options):
     launcher.store_finished_jobs(options.finished_jobs)
     launcher.call(*launcher.status_command)
-    for _ in range(options.repeats * 2):
+    for _ in turns(options):
         began = time.time()
         launcher.call(*launcher.status_command)
         yield "status", time.time() - began
@@ -24,10 +23,10 @@ def idle(launcher, options):
     launcher.start(marks.shell())
     marks.wait_for("start", 1, options.limit)
     launcher.settle()
-    time.sleep(options.settle)
+    time.sleep(options.idle_time / 2)
     places = [("head", launcher.daemons(HEAD)), *(("node", launcher.daemons(n)) for n in launcher.nodes)]
     before = [cpu_seconds(processes) for _, processes in places]
-    span = min(_IDLE_S, 2 * options.settle)
+    span = options.idle_time
     time.sleep(span)
     for (place, processes), earlier in zip(places, before, strict=True):
         yield f"{place} cpu", (cpu_seconds(processes) - earlier) / span

@@ -7,12 +7,13 @@ from itertools import cycle
 
 from benchmarks.launchers.base import GANG_SIZE, SET_UP_S
 from benchmarks.marks import Marks, wait
+from benchmarks.trials.turns import turns
 
 _CHECKPOINT_EVERY = 25
 """Steps, which makes half a second."""
 _FAULT_EVERY_S = 30.0
 _BETWEEN_FAULTS_S = 2.0
-_SPEED_S = 6.0
+_SPEED_S = 3.0
 
 
 class Training:
@@ -59,14 +60,14 @@ class Training:
 
 
 def cold(launcher, options):
-    for _ in range(options.repeats):
+    for _ in turns(options):
         with Training(launcher, checkpoint_every=0) as training:
             yield "cold", training.first_step - training.submitted_at
 
 
 def speed(launcher, options):
     with Training(launcher, checkpoint_every=0) as training:
-        time.sleep(options.settle)
+        launcher.wait_until_steady()
         for _ in range(options.repeats):
             since = time.time()
             time.sleep(_SPEED_S)
@@ -76,18 +77,19 @@ def speed(launcher, options):
 
 def worker(launcher, options):
     with Training(launcher) as training:
-        for repeat in range(options.repeats):
-            time.sleep(_BETWEEN_FAULTS_S if repeat else options.settle)
+        launcher.wait_until_steady()
+        for _ in turns(options):
+            time.sleep(_BETWEEN_FAULTS_S)
             yield "worker", training.kill_worker(options.limit)
 
 
 def shrunk(launcher, options):
     victim = launcher.nodes[-1]  # torchrun could not survive the loss of the first
-    for repeat in range(options.repeats):
+    for repeat in turns(options):
         if repeat:
             launcher.revive(victim)
         with Training(launcher, fewest=GANG_SIZE - 1) as training:
-            time.sleep(options.settle)
+            launcher.wait_until_steady()
             moment = launcher.kill_hosts(victim)
             yield "shrunk", training.next_step(moment, GANG_SIZE - 1, options.limit) - moment
 
