@@ -72,6 +72,7 @@ class BatchStandIn:
     def __init__(self, box, instances=6):
         self._box = box
         self._hosts = [box.host(f"instance{number}") for number in range(instances)]
+        self._unplugged = set()
         self._lock, self._closing, self._serial = threading.RLock(), threading.Event(), count(1)
         self.jobs, self.definitions, self.parameters = {}, {}, {}
         self.calls = []
@@ -120,8 +121,11 @@ class BatchStandIn:
         return next(node for node in self._nodes() if (node.job.name, node.index) == (job_name, index))
 
     def lose_instance(self, job_name, index):
+        """It goes without closing its connections, so only Batch can tell."""
         with self._lock:
             node = self.node(job_name, index)
+            node.host.run("ip", "link", "set", "eth0", "down")
+            self._unplugged.add(node.host)
             node.reason = "Host EC2 (instance i-0123456789abcdef0) terminated."
             node.signal(signal.SIGKILL)
 
@@ -281,6 +285,9 @@ class BatchStandIn:
             why = "ResourceInitializationError: no such secret" if pulled else "CannotPullContainerError"
             node.status, node.reason, node.container = "FAILED", "Task failed to start", {"reason": why}
             return
+        if node.host in self._unplugged:
+            self._unplugged.remove(node.host)
+            node.host.run("ip", "link", "set", "eth0", "up")
         name = f"{job.id}-{node.index}"
         (home := self._box.folder / name).mkdir()
         env = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "HOME": str(home), "TMPDIR": str(home)}
