@@ -7,7 +7,8 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 from gangrun.core import aftermath, attempts, checkpoints, jobs, nodes, silence, starting, verdict
-from gangrun.core.cluster import LiveNode
+from gangrun.core.allocating import requests
+from gangrun.core.cluster import Cluster, LiveNode
 from gangrun.core.gang import Gang
 from gangrun.model.job import CauseKind, Phase
 from gangrun.model.wire import ExitKind, Kill, RunPhase, Settled
@@ -16,13 +17,17 @@ from gangrun.sim.faults.__main__ import main
 from gangrun.sim.faults.simulation import simulate
 
 
-def run_seeds(first, count):
-    result = CliRunner().invoke(main, ["--first", str(first), "--seeds", str(count)])
+def run_seeds(first, count, *options):
+    result = CliRunner().invoke(main, ["--first", str(first), "--seeds", str(count), *options])
     assert result.exit_code == 0, result.output
 
 
 def test_the_invariants_hold_through_faults():
     run_seeds(0, 50)
+
+
+def test_the_invariants_hold_on_an_engine():
+    run_seeds(0, 60, "--engine")
 
 
 @pytest.mark.slow
@@ -159,6 +164,34 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, invariant):
                 print(f"Seed {seed} {error}")
                 return
     pytest.fail("No seed caught it.")
+
+
+def forget_to_store_a_request(patch):
+    patch.setattr(Cluster, "save_allocation", lambda cluster, live: None)
+
+
+def ask_twice(patch):
+    ask = requests.ask
+    patch.setattr(requests, "ask", lambda *words, **keywords: [ask(*words, **keywords) for _ in range(2)])
+
+
+def keep_the_nodes_of_a_job_that_has_ended(patch):
+    patch.setattr(requests, "release_all", lambda *arguments, **keywords: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "invariant"),
+    [
+        (forget_to_store_a_request, checker.ASKED_ONCE),
+        (ask_twice, checker.ASKED_ONCE),
+        (keep_the_nodes_of_a_job_that_has_ended, checker.ALL_ENDS),
+    ],
+)
+def test_a_planted_bug_with_engines_is_caught(monkeypatch, plant, invariant):
+    plant(monkeypatch)
+    with pytest.raises(checker.ViolationError, match=invariant):
+        for seed in range(20):
+            simulate(seed, engine=True)
 
 
 def test_a_failure_prints_the_seed_that_replays_it(monkeypatch):

@@ -105,6 +105,8 @@ class Scheduler:
 
     def has_room_without(self, job: Job, nodes: list[str]) -> bool:
         """Whether the ready nodes other than these could hold the job, were they idle."""
+        if self._cluster.policy.queue(job.spec.queue).engine:
+            return True  # It can be asked for others.
         spec, shape, without = job.spec, Shape.of(job.spec), set(nodes)
         groups: Counter[str | None] = Counter()
         for name, node in self._cluster.nodes.items():

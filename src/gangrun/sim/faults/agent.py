@@ -39,6 +39,7 @@ class Box(Protocol):
     def reaches(self, run: RunId, peer: wire.Offer) -> bool: ...
     def launch(self, keeper: Keeper, layout: Layout, restored: CheckpointId | None) -> None: ...
     def stop_agent(self, down_s: float) -> None: ...
+    def dismiss(self) -> None: ...
 
 
 class Agent:
@@ -140,15 +141,10 @@ class Agent:
                 self._stage.tell(self.name, "is connected")
                 self._welcomed, self._pause_s = True, 0.1
                 self._speak()
-            case (
-                wire.TrimCaches()
-                | wire.Heartbeat()
-                | wire.Refused()
-                | wire.Prefetch()
-                | wire.Exec()
-                | wire.Dismiss()
-            ):
+            case wire.TrimCaches() | wire.Heartbeat() | wire.Prefetch() | wire.Exec():
                 pass
+            case wire.Refused() | wire.Dismiss():
+                self._box.dismiss()
             case wire.PruneStore():
                 self._later(self._stage.span(0.01, 30), partial(self._stage.store.prune, order.prune))
             case wire.DropFolder():

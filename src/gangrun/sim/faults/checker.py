@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
+from gangrun.model.allocation import Allocation
 from gangrun.model.files import Checkpoint, CheckpointId
 from gangrun.model.job import Attempt, CauseKind, Job, JobState, Layout, Phase
 from gangrun.model.node import Grant, NodeFacts
@@ -17,6 +18,7 @@ JOB_LOST = "no acknowledged job is lost"
 CHECKPOINT_LOST = "a kept checkpoint is whole"
 TRUE_VERDICT = "verdicts are true"
 IN_TURN = "a job starts only in its turn"
+ASKED_ONCE = "a request is recorded, and made once"
 ALL_ENDS = "once faults stop, everything ends"
 
 
@@ -34,6 +36,7 @@ class Checker:
         """As last committed."""
         self.unpinned: set[str] = set()
         """Uids of jobs whose inherited checkpoints may be gone, because an ended job keeps none alive."""
+        self._requests: dict[str, Allocation] = {}
         self._open: dict[str, Job] = {}
         self._acknowledged: dict[str, str] = {}
         self._prepared: set[tuple[RunId, str]] = set()
@@ -48,6 +51,10 @@ class Checker:
         for job_id in job_ids:
             if self._acknowledged.setdefault(job_id, uid) != uid or job_id not in self.jobs:
                 _fail(JOB_LOST, f"job {job_id} was given out twice, or never stored")
+
+    def asked(self, request: Allocation, *, twice: bool) -> None:
+        if twice or request.key not in self._requests:
+            _fail(ASKED_ONCE, f"{request.key} was made twice, or before it was stored")
 
     def prepared(self, order: Prepare) -> None:
         self._prepared.add((order.run, order.grant.node))
@@ -107,6 +114,17 @@ class Checker:
         for job_id, job in in_memory.items():
             if job != self._open[job_id]:
                 _fail(JOB_LOST, f"job {job_id} was changed and not saved")
+
+    def recorded(self, requests: dict[str, Allocation], in_memory: dict[str, Allocation]) -> None:
+        self._requests = requests
+        if requests != in_memory:
+            _fail(ASKED_ONCE, "a request was changed and not saved")
+        held: Counter[str] = Counter()
+        for request in requests.values():
+            if not request.released:
+                held[request.job] += request.nodes - len(request.gone)
+                if held[request.job] > self.jobs[request.job].spec.max_nodes:
+                    _fail(ASKED_ONCE, f"job {request.job} has asked for more nodes than it can use")
 
     def finished(self, leftovers: Iterable[str], why: Callable[[str], str]) -> None:
         for job in self._open.values():

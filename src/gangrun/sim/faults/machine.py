@@ -20,15 +20,20 @@ class Site:
         self.stage, self.checker, self.server = stage, checker, server
         self.machines: dict[str, Machine] = {}
         """By address."""
+        self.sure_nodes = 0
+        """How many a gang can always get in the end."""
+        self.engine = False
         self.scripts: dict[str, Script] = {}
         """By the command that runs each."""
         self.trainings: dict[RunId, Training] = {}
 
 
 class Machine:
-    def __init__(self, site: Site, number: int, facts: NodeFacts, *, durable: bool) -> None:
+    def __init__(self, site: Site, number: int, facts: NodeFacts, *, durable: bool, name: str = "") -> None:
         self._site, self._stage = site, site.stage
-        self.name, self.facts = f"n{number}", facts
+        self.name, self.facts = name or f"n{number}", facts
+        self.only_for: str | None = None
+        """The one job that its agent's token serves."""
         self.address = wire.Address(f"192.0.2.{number}", "eth0")
         self.durable = durable
         """It is sure to come back from a crash."""
@@ -54,8 +59,14 @@ class Machine:
             self.agent = None
             self._stage.after(down_s, self.start_agent)
 
+    def dismiss(self) -> None:
+        """Only an engine's machine goes when it is sent away."""
+
     def crash(self, down_s: float) -> None:
         self.stop_agent(down_s, quietly=True)
+        self.lose_processes()
+
+    def lose_processes(self) -> None:
         for keeper in self.keepers.values():
             if keeper.alive and keeper.training:
                 keeper.vanished = True
@@ -78,7 +89,9 @@ class Machine:
                     keeper.training.break_up()
 
     def dial_server(self, end: End) -> Link | None:
-        return None if self._stage.now < self._no_server_until else self._site.server.accept(self.name, end)
+        if self._stage.now < self._no_server_until:
+            return None
+        return self._site.server.accept(self.name, end, self.only_for)
 
     def reaches(self, run: RunId, peer: wire.Offer) -> bool:
         other = self._site.machines[peer.addresses[0].ip]

@@ -12,7 +12,7 @@ def strike(site: Site) -> None:
     stage = site.stage
     weights = [stage.weight(mishap.__name__) * share for mishap, share in _MISHAPS]
     machines = [machine for machine in site.machines.values() if not machine.gone]
-    if not any(weights):
+    if not (any(weights) and machines):
         return
     # Busy machines more often, as that is where there is something to break.
     machine = stage.dice.choices(machines, [1 + 3 * len(machine.keepers) for machine in machines])[0]

@@ -10,19 +10,22 @@ from gangrun.core import events
 from gangrun.core.effects import Effects
 from gangrun.model.api import Submission
 from gangrun.model.job import JobState
-from gangrun.model.policy import Discipline, Policy, QueuePolicy, Quota, Timeouts
+from gangrun.model.policy import Discipline, EnginePolicy, Policy, QueuePolicy, Quota, Timeouts
 from gangrun.model.spec import SERVER_STORE, ArraySpec, JobSpec
 from gangrun.sim.faults.machine import Site
 from gangrun.sim.faults.stage import Stage
 from gangrun.sim.faults.training import Script
 
 
-def make_policy(stage: Stage) -> Policy:
+def make_policy(stage: Stage, *, engine: bool) -> Policy:
     choose = stage.dice.choice
     disciplines: tuple[Discipline, ...] = get_args(Discipline)
+    supply = EnginePolicy(
+        kind="model", max_pending=choose((1, 2, 16)), gather_s=choose((60, 600)), alone_s=choose((60, 900))
+    )
     return Policy(
         scheduling=choose(disciplines) if stage.dice.random() < 0.4 else "default",
-        queues={"default": QueuePolicy(min_run_s=choose((0, 30, 600)))},
+        queues={"default": QueuePolicy(min_run_s=choose((0, 30, 600)), engine=supply if engine else None)},
         user_quota=choose((None, None, None, Quota(gpus=12))),
         timeouts=Timeouts(
             node_lost_s=choose((5, 30, 30)), gang_lost_s=choose((60, 600)), prepare_s=choose((120, 1800))
@@ -93,13 +96,13 @@ class People:
 
     def administer(self) -> None:
         dice = self._dice
-        node = dice.choice(list(self._site.machines.values())).name
+        node = dice.choice([machine.name for machine in self._site.machines.values()][-6:] or ["n1"])
         wishes: list[events.Event] = [
             events.DrainNode(node, "repairs", now=dice.random() < 0.7),
             events.ResumeNode(node),
             events.RemoveNode(node),
             events.RemoveNode(node),
-            events.SetPolicy(make_policy(self._stage)),
+            events.SetPolicy(make_policy(self._stage, engine=self._site.engine)),
         ]
         wish = dice.choice(wishes)
         self._ask(wish)
@@ -122,8 +125,7 @@ class People:
 
     def _spec(self, command: str) -> JobSpec:
         dice, jobs = self._dice, self._site.checker.jobs
-        machines = self._site.machines.values()
-        least = dice.randint(1, min(3, sum(machine.durable for machine in machines)))
+        least = dice.randint(1, min(3, self._site.sure_nodes))
         spec = JobSpec(
             command=[command],
             min_nodes=least,

@@ -10,7 +10,8 @@ from gangrun.core import events
 from gangrun.core.core import Core
 from gangrun.core.effects import Effects, Stored
 from gangrun.model import wire
-from gangrun.model.errors import ConflictError, GangError
+from gangrun.model.allocation import Allocation, Traits
+from gangrun.model.errors import ConflictError, DeniedError, GangError
 from gangrun.model.job import Job, Usage
 from gangrun.model.node import Node
 from gangrun.model.policy import Policy
@@ -20,6 +21,7 @@ from gangrun.sim.faults.stage import Action, Stage
 
 _encode, _pack = msgspec.json.encode, msgspec.msgpack.encode
 _job = msgspec.json.Decoder(Job).decode
+_allocation = msgspec.json.Decoder(Allocation).decode
 _from_agent = msgspec.msgpack.Decoder(wire.Hello | wire.Report | wire.Changed).decode
 
 
@@ -31,14 +33,19 @@ class _Batch:
 
 
 class Server:
-    def __init__(self, stage: Stage, checker: Checker, policy: Policy) -> None:
-        self._stage, self._checker = stage, checker
+    def __init__(self, stage: Stage, checker: Checker, policy: Policy, traits: Traits) -> None:
+        self._stage, self._checker, self._traits = stage, checker, traits
+        self.on_commit: Action = lambda: None
+        self.inherited: list[str] = []
+        """The requests that it found when it last started."""
+        self._allocations: dict[str, bytes] = {}
         self._jobs: dict[str, bytes] = {}
         self._nodes: dict[str, bytes] = {}
         self._usage: list[bytes] = []
         self._policy, self._last_serial = _encode(policy), 0
         self.core: Core | None = None
-        self._sockets: dict[Link, None] = {}
+        self._sockets: dict[Link, str | None] = {}
+        """For each, the one job that its token serves."""
         self._links: dict[str, Link] = {}
         self._queue: list[Callable[[_Batch], object]] = []
         self._wake_at: float | None = None
@@ -50,12 +57,17 @@ class Server:
         stored = Stored(
             jobs=[job for job in map(_job, self._jobs.values()) if not job.state.final],
             nodes=[msgspec.json.decode(self._nodes[name], type=Node) for name in sorted(self._nodes)],
+            allocations=[_allocation(self._allocations[key]) for key in sorted(self._allocations)],
             policy=msgspec.json.decode(self._policy, type=Policy),
             usage=[msgspec.json.decode(used, type=Usage) for used in self._usage],
             last_serial=self._last_serial,
         )
-        self.core = Core(stored, self._stage.now)
-        self._post(partial(self._apply, events.Tick()))
+        self.core = Core(stored, self._stage.now, lambda _: self._traits)
+        self.inherited = list(self._allocations)
+        self.post(events.Tick())
+
+    def post(self, event: events.Event) -> None:
+        self._post(partial(self._apply, event))
 
     def crash(self, how: str, down_s: float, *, quietly: bool = False) -> None:
         if self.core is None:
@@ -67,11 +79,11 @@ class Server:
         self._sockets, self._links, self._queue = {}, {}, []
         self._stage.after(down_s, self.start)
 
-    def accept(self, name: str, agent: End) -> Link | None:
+    def accept(self, name: str, agent: End, only_for: str | None) -> Link | None:
         if self.core is None:
             return None
         link = Link(self._stage, name, agent, End(self._receive, self._closed))
-        self._sockets[link] = None
+        self._sockets[link] = only_for
         return link
 
     def request(self, compose: Callable[[], events.Event], answered: Callable[[Effects], object]) -> None:
@@ -85,7 +97,7 @@ class Server:
 
         if self.core is not None:
             # In a batch of its own making, so that what it looks up in the database is current.
-            self._flush()
+            self.flush()
         if self.core is not None:
             self._post(act)
 
@@ -110,7 +122,11 @@ class Server:
         if not link.server.open:
             return
         try:
-            effects = batch.core.handle(events.Connected(hello), self._stage.now)
+            effects = batch.core.handle(events.Connected(hello, self._sockets[link]), self._stage.now)
+        except DeniedError as error:
+            link.send(link.agent, _pack(wire.Refused(str(error), final=True)))
+            link.hang_up(link.server)
+            return
         except ConflictError:
             link.hang_up(link.server)
             return
@@ -134,6 +150,7 @@ class Server:
         writes, stage = batch.writes, self._stage
         writes.jobs |= effects.jobs
         writes.nodes |= effects.nodes
+        writes.allocations |= effects.allocations
         writes.usage += effects.usage
         writes.policy, writes.wake_at = effects.policy or writes.policy, effects.wake_at
         for send in effects.sends:
@@ -150,17 +167,17 @@ class Server:
 
     def _post(self, action: Callable[[_Batch], object]) -> None:
         if not self._queue:
-            self._stage.after(0.005, self._flush)
+            self._stage.after(0.005, self.flush)
         self._queue.append(action)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self.core is None or not self._queue:
             return
         stage, batch = self._stage, _Batch(self.core, Effects(wake_at=self._wake_at))
         queue, self._queue = self._queue, []
         for action in queue:
             action(batch)
-        writing = bool(batch.writes.jobs or batch.writes.nodes)
+        writing = bool(batch.writes.jobs or batch.writes.nodes or batch.writes.allocations)
         if writing and stage.strikes("failed commit", 0.01):
             self.crash("a commit fails", stage.span(0.05, 2))
             return
@@ -170,6 +187,7 @@ class Server:
             return
         for effect in batch.afterwards:
             effect()
+        self.on_commit()
         wake_at = batch.writes.wake_at
         if wake_at is not None and wake_at != self._wake_at:
             stage.at(wake_at, partial(self._ring, batch.core, wake_at))
@@ -179,17 +197,22 @@ class Server:
         writes = batch.writes
         documents = {job_id: _encode(job) for job_id, job in writes.jobs.items()}
         self._jobs |= documents
-        for name, node in writes.nodes.items():
-            if node is None:
-                self._nodes.pop(name, None)
-            else:
-                self._nodes[name] = _encode(node)
+        for table, records in ((self._nodes, writes.nodes), (self._allocations, writes.allocations)):
+            for name, record in records.items():
+                if record is None:
+                    table.pop(name, None)
+                else:
+                    table[name] = _encode(record)
         self._usage += map(_encode, writes.usage)
         self._policy = _encode(writes.policy) if writes.policy else self._policy
         self._last_serial = batch.core.cluster.last_serial
         self._checker.committed([_job(document) for document in documents.values()], batch.core.cluster.jobs)
+        self._checker.recorded(
+            {key: _allocation(document) for key, document in self._allocations.items()},
+            {key: live.record for key, live in batch.core.cluster.allocations.items()},
+        )
 
     def _ring(self, core: Core, at: float) -> None:
         if core is self.core and at == self._wake_at:
             self._wake_at = None
-            self._post(partial(self._apply, events.Tick()))
+            self.post(events.Tick())

@@ -4,37 +4,45 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from gangrun.core.core import Core
+from gangrun.model.allocation import Traits
 from gangrun.model.node import Gpu, NodeFacts
 from gangrun.sim.faults import mishaps
 from gangrun.sim.faults.checker import Checker
+from gangrun.sim.faults.lane import Lane
 from gangrun.sim.faults.machine import Machine, Site
 from gangrun.sim.faults.people import People, make_policy
+from gangrun.sim.faults.platform import Platform
 from gangrun.sim.faults.server import Server
 from gangrun.sim.faults.stage import Stage
 
 _CALM_S = 40_000.0
 """Ample for every job to run by itself, one after another."""
 _MOST_STEPS = 300_000
+_TRAITS = (Traits(), Traits(), Traits(one_at_a_time=True), Traits(mixes_requests=False))
 
 
-def simulate(seed: int, narrate: Callable[[str], object] | None = None) -> Checker:
+def simulate(seed: int, narrate: Callable[[str], object] | None = None, *, engine: bool = False) -> Checker:
     """Raises ViolationError if an invariant breaks, and whatever the core raises."""
     stage = Stage(seed, narrate)
     dice, checker = stage.dice, Checker(stage)
-    site = Site(stage, checker, Server(stage, checker, make_policy(stage)))
+    traits = dice.choice(_TRAITS) if engine else Traits()
+    site = Site(stage, checker, Server(stage, checker, make_policy(stage, engine=engine), traits))
     people = People(site)
     site.server.start()
     size = dice.randint(2, 6)
-    durable = size - dice.randint(0, size // 2)
-    for number in range(1, size + 1):
-        gpus = [Gpu(str(index)) for index in range(dice.choice((2, 2, 4)))]
-        facts = NodeFacts(millicpus=4000, mem_bytes=1 << 34, gpus=gpus, labels={"rack": str(number % 2)})
-        Machine(site, number, facts, durable=number <= durable).start_agent()
+    happenings = [(people.steer, 5), (people.administer, 4), (partial(mishaps.strike, site), 12)]
+    platform = Platform(site, traits, size)
+    if engine:
+        site.engine, site.sure_nodes = True, size
+        happenings.append((platform.evict, 3))
+        Lane(platform)
+    else:
+        _add_machines(site, size)
 
     storm_s = stage.span(20, 600)
     for _ in range(dice.randint(2, 7)):
         stage.at(0.8 * storm_s * dice.random() ** 2, people.submit)
-    for action, most in ((people.steer, 5), (people.administer, 4), (partial(mishaps.strike, site), 12)):
+    for action, most in happenings:
         at = 0.0
         for _ in range(dice.randint(0, most)):
             # Often hard on the heels of the last, to strike during the recovery.
@@ -48,9 +56,18 @@ def simulate(seed: int, narrate: Callable[[str], object] | None = None) -> Check
     core = site.server.core
     assert core is not None
     checker.finished(
-        _leftovers(site, core), lambda job: core.explain(core.cluster.jobs[job], stage.now).reason
+        _leftovers(platform, core), lambda job: core.explain(core.cluster.jobs[job], stage.now).reason
     )
     return checker
+
+
+def _add_machines(site: Site, size: int) -> None:
+    dice = site.stage.dice
+    site.sure_nodes = size - dice.randint(0, size // 2)
+    for number in range(1, size + 1):
+        gpus = [Gpu(str(index)) for index in range(dice.choice((2, 2, 4)))]
+        facts = NodeFacts(millicpus=4000, mem_bytes=1 << 34, gpus=gpus, labels={"rack": str(number % 2)})
+        Machine(site, number, facts, durable=number <= site.sure_nodes).start_agent()
 
 
 def _calm(site: Site, people: People) -> None:
@@ -63,9 +80,16 @@ def _calm(site: Site, people: People) -> None:
         stage.after(200, partial(_calm, site, people))
 
 
-def _leftovers(site: Site, core: Core) -> Iterator[str]:
-    for machine in site.machines.values():
+def _leftovers(platform: Platform, core: Core) -> Iterator[str]:
+    for key, order in platform.orders.items():
+        if not order.given_back:
+            yield f"the platform still has {key}"
+    for subject in (*core.cluster.allocations, *core.dispatcher.holdings):
+        yield f"the server still holds something of the engine's for {subject}"
+    for machine in platform.site.machines.values():
         node = core.cluster.nodes.get(machine.name)
+        if node and machine.only_for:
+            yield f"{machine.name} is still listed"
         if not machine.gone:
             for run in (*machine.keepers, *machine.folders):
                 yield f"{machine.name} still holds {run}"
