@@ -321,6 +321,8 @@ def _assemble(cluster: Cluster, job: Job, attempt: Attempt) -> Gang:
 def _disband(cluster: Cluster, gang: Gang) -> None:
     del cluster.gangs[gang.job.id]
     cluster.timers.set(Timer.GANG, gang.job.id, None)
+    if gang.attempt.engine:  # Its nodes were kept for their logs, and may now go back.
+        cluster.changed_jobs[gang.job.id] = gang.job
     for name in gang.node_ranks:
         if node := cluster.nodes.get(name):
             node.gangs.pop(gang.job.id, None)
