@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import signal
+import socket
 import stat
 import subprocess
 from contextlib import closing
@@ -20,9 +21,10 @@ def status_as(uid, port, method, path, body=None):
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)) as link:
         os.seteuid(uid)  # A socket is of the account that made it.
         try:
-            link.connect()
+            link.sock = socket.socket()
         finally:
             os.seteuid(0)
+        link.sock.connect(("127.0.0.1", port))
         link.request(method, path, body and json.dumps(body))
         return link.getresponse().status
 

@@ -93,6 +93,7 @@ def test_only_an_administrator_sees_the_webhook_and_an_engines_settings(server, 
         shown = json.dumps(Person(server, "ada").call("GET", path))
         assert "only-for-admins" not in shown and '"kind": "slurm"' in shown
     detail = server.get("/audit", limit=9)[-3]["detail"]
+    assert "min_run" not in detail, "a default is no change"
     assert "queues.hpc.max_nodes=3" in detail and "webhook.url" in detail and "only-for-admins" not in detail
 
 

@@ -1,8 +1,11 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from gangrun.client.policy_file import apply_setting, changed_settings, format_policy, read_policy
 from gangrun.model.errors import InvalidError
-from gangrun.model.policy import FairShare, Policy, QueuePolicy, Quota, UserPolicy
+from gangrun.model.policy import FairShare, Limits, Policy, QueuePolicy, Quota, Timeouts, UserPolicy
 
 TOML = """\
 [queues.gpu]
@@ -119,3 +122,12 @@ def test_a_queues_rules_are_listed_under_the_files_keys():
         "max_time=1h30m",
         "quota.gpus=8",
     ]
+
+
+def test_the_docs_list_every_setting():
+    table = (Path(__file__).parents[2] / "docs/scheduling.md").read_text()
+    sections = {"queues.NAME.": QueuePolicy, "users.NAME.": UserPolicy, "": Policy}
+    sections |= {"fair_share.": FairShare, "timeouts.": Timeouts, "limits.": Limits}
+    for prefix, section in sections.items():
+        for name in section.__struct_fields__:
+            assert re.search(rf"`{prefix}{name.removesuffix('_s')}[`.]", table), prefix + name

@@ -21,7 +21,7 @@ def test_it_prints_lines_that_join_and_log_in(server):
     ]
     assert [line[:6] for line in lines] == [
         ["gang", "agent", "--server", server.url, "--token", server.agent_token],
-        ["gang", "login", "--server", server.url, "--token", server.admin_token],
+        ["gang", "login", "--server", server.url, "<", str(server.data / "admin.token")],
     ]
 
 

@@ -1,6 +1,7 @@
 """`gang server`."""
 
 import shlex
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -118,14 +119,15 @@ def _address(listen: str) -> tuple[str, int]:
 
 
 def _announce(running: "Server") -> None:
-    url = shlex.quote(running.url)
+    url, file = shlex.quote(running.url), shlex.quote(str(running.settings.data / "admin.token"))
+    login = f"--token {running.admin_token}" if sys.stdout.isatty() else f"< {file}"  # Never into a log.
     lines = [
         f"The server is at {running.url}, with its data in {running.settings.data}.",
         "",
         "Join a node:",
         f"  gang agent --server {url} --token {running.agent_token}",
         "Log in:",
-        f"  gang login --server {url} --token {running.admin_token}",
+        f"  gang login --server {url} {login}",
     ]
     if is_loopback(running.settings.host) and not running.settings.behind_proxy:
         lines += ["", f"Only this machine can reach it: --listen 0.0.0.0:{DEFAULT_PORT} lets others in."]

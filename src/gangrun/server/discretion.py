@@ -54,4 +54,4 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
         for key, inner in value.items():
             yield from _leaves(inner, f"{name}.{key}" if name else key)
     else:
-        yield name, msgspec.json.encode(value).decode()
+        yield name, msgspec.json.encode(value).decode().removesuffix(".0")  # A default may be an int.

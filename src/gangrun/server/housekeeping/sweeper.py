@@ -180,5 +180,5 @@ def _may_hear_of(cluster: Cluster, name: str, job: Job) -> bool:
     if node is None or node.record.allocation is None:
         return True
     held = cluster.allocations.get(node.record.allocation)
-    holder = held and cluster.jobs.get(held.record.job)
+    holder = cluster.jobs.get(held.record.job) if held else None
     return holder is not None and holder.user == job.user
