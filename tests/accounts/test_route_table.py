@@ -116,6 +116,7 @@ TABLE = {
     "GET /v1/timeline": Row(READERS),
     # Changing jobs
     "POST /v1/jobs": Row(USERS, {"spec": SPEC, "user": "ada"}),
+    "POST /v1/jobs/dry-run": Row(USERS, {"spec": SPEC, "user": "ada"}, status=404),
     f"POST {JOB}/rerun": Row(OWNERS, {"user": "ada"}, job="held"),
     f"POST {JOB}/cancel": Row(OWNERS, job="held"),
     f"POST {JOB}/hold": Row(OWNERS, job="waiting"),
