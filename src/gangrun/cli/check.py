@@ -30,7 +30,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 @click.command()
 @click.option("-N", "--nodes", metavar="N|MIN:MAX", default="2", help="How many nodes. Default: 2.")
 @click.option("-q", "--queue", metavar="QUEUE", shell_complete=complete_queue, help="Default: default.")
-@click.option("--gpus", metavar="N|all", help="GPUs on each node. Default: all, if the queue has any.")
+@click.option("--gpus", metavar="N|all", help="GPUs on each node. Default: all; on an engine, none.")
 @click.option("--procs", metavar="N", help="Ranks on each node. Default: one a GPU, else 1.")
 @click.option("--require", metavar="LABEL=VALUE", multiple=True, help="Only nodes with this label.")
 @click.option("--priority", metavar="INT", help="Higher goes first. Default: 0.")
@@ -64,7 +64,8 @@ def check(project: bool, no_torch: bool, rounds: int, as_json: bool, **flags: An
     spec = JobSpec(command=command, name="check", framework="pytorch", retries=0, grace_s=10, **fields)
     spec = replace(spec, hang_timeout_s=600 + 30 * rounds)
     client = open_client()
-    has_gpus = not client.private and any(queue.gpus for queue in client.queues() if queue.name == spec.queue)
+    queues = [] if client.private else client.queues()
+    has_gpus = any(queue.gpus and not queue.engine for queue in queues if queue.name == spec.queue)
     if has_gpus and "gpus" not in fields:
         spec = replace(spec, gpus="all")
     if client.private or project:

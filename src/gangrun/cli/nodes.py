@@ -39,21 +39,35 @@ def nodes(ctx: click.Context, queue: str | None, labels: bool, as_json: bool) ->
     if as_json:
         output.print_json(found)
     elif found:
-        header = ["NAME", "STATE", "QUEUES", "FREE GPUS", "FREE CPUS", "FREE MEMORY", "JOBS"]
+        hosts = any(node.request for node in found)
+        header = [
+            "NAME",
+            *["HOST"] * hosts,
+            "STATE",
+            "QUEUES",
+            "FREE GPUS",
+            "FREE CPUS",
+            "FREE MEMORY",
+            "JOBS",
+        ]
         header += ["LABELS"] * labels + ["REASON"]
-        output.print_table(header, [_row(node, labels) for node in found])
+        output.print_table(header, [_row(node, hosts, labels) for node in found])
     elif client is None:
         output.aside(NO_CLUSTER)
     elif client.private:
         output.aside("The private cluster has no nodes now: it makes them as `gang run` needs them.")
+    elif supplied := [one for one in client.queues() if one.engine and queue in (None, one.name)]:
+        for one in supplied:
+            output.aside(f"Queue {one.name} has nodes only while a job holds them from {one.engine}.")
     else:
         output.aside(f"No node has joined{f' queue {queue}' if queue else ''}: start `gang agent` on one.")
 
 
-def _row(node: NodeView, labels: bool) -> list[str]:
+def _row(node: NodeView, hosts: bool, labels: bool) -> list[str]:
     models = "+".join(dict.fromkeys(gpu.model for gpu in node.gpus if gpu.model))
     return [
         node.name,
+        *[node.hostname] * hosts,
         node.state,
         ",".join(node.queues),
         f"{node.free_gpus}/{len(node.gpus)} {models}".strip() if node.gpus else "-",

@@ -183,6 +183,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
     gpus: list[Gpu]
     free_gpus: int
     jobs: list[str]
+    request: str | None = None
+    """The key of the request for which an engine started it."""
 
 
 class QueueView(Struct, frozen=True, kw_only=True):

@@ -103,6 +103,7 @@ def node_view(node: LiveNode) -> NodeView:
         gpus=facts.gpus,
         free_gpus=len(node.free_gpus),
         jobs=list(node.grants),
+        request=record.allocation,
     )
 
 

@@ -39,7 +39,11 @@ def start(cluster: Cluster, holding: Holding, engine: EnginePolicy, *, may_get_m
     ready.sort(key=lambda node: ranks.get(node.name, len(ranks)))
     shape = Shape.of(job.spec)
     attempts.launch(cluster, job, [_grant(shape, node) for node in ready[: job.spec.max_nodes]], [])
-    job.attempts[-1].engine = engine.kind
+    attempt = job.attempts[-1]
+    attempt.engine = engine.kind
+    if attempt.nodes != list(ranks):  # The nodes are forgotten with the request, and a verdict may name one.
+        hosts = (f"{name} on {cluster.nodes[name].record.facts.hostname}" for name in attempt.nodes)
+        cluster.note(job, f"Nodes from {engine.kind}: {', '.join(hosts)}.")
     return None
 
 

@@ -121,7 +121,15 @@ export function clusterPage(page) {
   }
 
   function draw() {
-    toolbar.hidden = totals.hidden = tables.hidden = !nodes.length;
+    const supplied = queues.some((queue) => queue.engine);
+    const queuesCard = card("Queues", table(QUEUE_COLUMNS, queues.map(queueRow)));
+    toolbar.hidden = totals.hidden = !nodes.length;
+    tables.hidden = !(nodes.length || supplied);
+    if (!nodes.length && supplied) {
+      const advice = "A queue with an engine has nodes only while a job holds them.";
+      patch(tables, queuesCard);
+      return patch(chart, h("div.card", empty("No nodes now", advice)));
+    }
     if (!nodes.length) {
       const advice = "A node joins with the line that `gang server` printed.";
       return patch(
@@ -144,7 +152,7 @@ export function clusterPage(page) {
     patch(
       tables,
       shown.length > 0 && card("Nodes", table(NODE_COLUMNS, shown.map(nodeRow))),
-      card("Queues", table(QUEUE_COLUMNS, queues.map(queueRow))),
+      queuesCard,
     );
     drawChart();
   }
@@ -197,7 +205,10 @@ function nodeRow(node) {
     ...Object.entries(node.labels).map((pair) => pair.join("=")),
   ];
   return [
-    h("b", { title: about.join("\n") }, node.name),
+    [
+      h("b", { title: about.join("\n") }, node.name),
+      node.request && h("span.muted", ` on ${node.hostname}`),
+    ],
     [badge(node.state), node.reason && h("span.muted", " ", prose(node.reason))],
     queuesOf(node).join(", "),
     node.gpus.length
@@ -211,8 +222,12 @@ function nodeRow(node) {
 
 function queueRow(queue) {
   return [
-    h("a", { href: `#/jobs?queue=${queue.name}` }, queue.name),
-    `${queue.ready_nodes} of ${queue.nodes}`,
+    [
+      h("a", { href: `#/jobs?queue=${queue.name}` }, queue.name),
+      queue.engine && h("span.tag", queue.engine),
+      queue.problem && h("span.muted", " cannot be used: ", prose(queue.problem)),
+    ],
+    `${queue.ready_nodes} of ${queue.nodes + queue.asked_nodes}`,
     queue.gpus ? `${queue.free_gpus} of ${queue.gpus}` : "–",
     queue.running,
     queue.queued,
