@@ -95,6 +95,7 @@ def test_sigterm_on_one_node_stops_all_at_one_step_and_the_next_launch_carries_o
     assert [main.ended(), other.ended()] == [143, 143]
     first, second = re.findall(r"stopped at step (\d+)", main.log)
     assert first == second
+    assert main.log.index("got SIGTERM") < main.log.index("stopped at step")
     assert re.search(r"Stopped, as node-1 \(.*\) got SIGTERM", other.log)
     assert launches.job_processes() == []
 
@@ -131,7 +132,9 @@ def test_when_a_node_is_killed_for_good_the_rest_fail_and_no_rank_is_left(launch
     nodes[0].wait_for("attempt 1 is under way", 2)
     nodes.pop(victim).kill()
     assert nodes[0].ended() == 1
-    assert ("has been gone for 20s", "Lost node-1")[victim] in nodes[0].log
+    assert ("has been gone for 20s (Connection refused)", "Lost node-1")[victim] in nodes[0].log
+    assert ("Waiting for the main node" in nodes[0].log) == (victim == 0)
+    assert "gang server" not in nodes[0].log
     assert launches.job_processes() == []
 
 

@@ -65,12 +65,13 @@ def test_under_srun_and_from_one_batch_script_to_the_next(box, launches):
 
     def submit(name):
         command = f"srun {GANG} launch --data data counting.py finish; echo status $?"
-        job = slurm.run("sbatch", "--parsable", "-N2", "-o", name, "--wrap", command, env=env, cwd=project)
+        options = ("--parsable", "-N2", "--time=60", "--signal=URG@300", "-o", name)
+        job = slurm.run("sbatch", *options, "--wrap", command, env=env, cwd=project)
         return job.strip(), lambda: (project / name).read_text() if (project / name).exists() else ""
 
     job, output = submit("first.log")
     until(lambda: output().count("is under way") == 2, output)
-    slurm.run("scancel", "--signal=URG", job)
+    slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=5")
     until(lambda: "status" in output(), output)
     first, second = re.findall(r"stopped at step (\d+)", output())
     assert (first, "status 151" in output()) == (second, True)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from gangrun.agent.threads import cancel, in_thread, wait_for_event
 from gangrun.client.client import Client
 from gangrun.launch.allocation import node_name
-from gangrun.launch.member import FAREWELL_S, Launch, Member
+from gangrun.launch.member import FAREWELL_S, REMIND_S, Launch, Member
 from gangrun.launch.messages import Outcome, StopRequest
 from gangrun.launch.roll import Roll
 from gangrun.model.errors import ConflictError, GangError, InvalidError
@@ -30,7 +30,6 @@ Follow = Callable[[Client, str], Outcome]
 """Shows a job's output, and returns once it has ended. It is called in a thread."""
 
 _LOOK_S = 1.0
-_REMIND_S = 30.0
 _NAMED = 8
 
 
@@ -117,7 +116,7 @@ class MainNode:
                     f"check that every node runs `gang launch` with the same GANG_TOKEN and can reach port "
                     f"{self._place.port} of the main node, or raise --join-timeout.",
                 )
-            if time.monotonic() - reminded > _REMIND_S:
+            if time.monotonic() - reminded > REMIND_S:
                 reminded = time.monotonic()
                 self._launch.note(f"Waiting for {_names(missing)}, of {count(self._place.size, 'node')}.")
             await wait_for_event(self._news, _LOOK_S)
@@ -127,8 +126,7 @@ class MainNode:
         roll = self._roll
         if roll.stop:
             index, stop = roll.stop
-            name = signal.Signals(stop.signal).name
-            return Outcome(128 + stop.signal, f"Stopped, as {self._describe(index)} got {name}.")
+            return Outcome(128 + stop.signal, f"Stopped, as {self._signalled(index, stop)}.")
         for index, arrival in roll.arrivals.items():
             if arrival.problem:
                 return Outcome(1, f"On {self._describe(index)}: {arrival.problem}")
@@ -197,6 +195,8 @@ class MainNode:
                 why = await in_thread(client.why, job_id)
                 found = Outcome(1, "\n".join([f"The gang cannot start: {why.reason}.", *why.details]))
             if found and (trouble is None or stop != obeyed):
+                if self._roll.stop and obeyed is None:
+                    self._launch.note(f"{self._signalled(*self._roll.stop)}.")
                 trouble, obeyed = found, stop
                 with suppress(ConflictError):  # It has just ended.
                     await in_thread(partial(client.cancel, job_id, now=stop is not None and stop.now))
@@ -212,6 +212,9 @@ class MainNode:
             if not (self._roll.anyone_connected or worth_it):
                 return
             await wait_for_event(self._news, _LOOK_S)
+
+    def _signalled(self, index: int, stop: StopRequest) -> str:
+        return f"{self._describe(index)} got {signal.Signals(stop.signal).name}"
 
     def _describe(self, index: int) -> str:
         arrival = self._roll.arrivals.get(index)

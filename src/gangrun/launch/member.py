@@ -21,6 +21,8 @@ from gangrun.model.spec import JobSpec
 
 FAREWELL_S = 20.0
 """Once a launch is bound to fail: how long a node stays so that others hear why."""
+REMIND_S = 30.0
+"""How often a node says whom it waits for."""
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG)
 _RETURN_S = 30.0
 _ECHO_S = 0.5

@@ -11,8 +11,10 @@ import msgspec
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
+from gangrun.agent import control
 from gangrun.agent.threads import cancel, wait_for_event
-from gangrun.launch.member import FAREWELL_S, Launch, Member
+from gangrun.launch.allocation import node_name
+from gangrun.launch.member import FAREWELL_S, REMIND_S, Launch, Member
 from gangrun.launch.messages import PATH, Admitted, Outcome
 from gangrun.model.units import format_duration
 from gangrun.transport.protocol import host_port
@@ -29,7 +31,10 @@ class OtherNode:
         self._main = host_port(launch.allocation.main_address or "", launch.allocation.port)
         self._news = asyncio.Event()
         self._member = Member(launch, self._news.set)
-        self._admitted = False
+        self._admitted = self._in_touch = False
+        self._remind_at = time.monotonic() + REMIND_S
+        # The agent would send the user looking for a `gang server`.
+        control.log.addFilter(lambda _: self._in_touch)
 
     async def run(self) -> Outcome:
         trust, since = self._launch.credentials.trust(), time.monotonic()
@@ -39,7 +44,8 @@ class OtherNode:
                     try:
                         return await self._attend(socket)
                     finally:
-                        since = time.monotonic()
+                        since = self._remind_at = time.monotonic()
+                        self._in_touch = False
             except ssl.SSLCertVerificationError:
                 outcome: Outcome | None = Outcome(
                     1,
@@ -51,6 +57,10 @@ class OtherNode:
             if outcome:
                 await self._member.stop_agent()
                 return outcome
+            if time.monotonic() >= self._remind_at:
+                self._remind_at = time.monotonic() + REMIND_S
+                name = node_name(self._launch.allocation.index)
+                self._launch.note(f"{name}: Waiting for the main node, at {self._main}.")
             await asyncio.sleep(min(_RETRY_S + (time.monotonic() - since) / 20, 2.0))
 
     async def _connect(self, trust: ssl.SSLContext) -> ClientConnection:
@@ -69,7 +79,7 @@ class OtherNode:
         speaking = asyncio.create_task(self._speak(socket))
         try:
             while isinstance(message := _decoder.decode(await socket.recv(decode=False)), Admitted):
-                self._admitted = True
+                self._admitted = self._in_touch = True
                 self._member.start_agent(f"https://{self._main}")
         finally:
             await cancel(speaking)
@@ -96,7 +106,7 @@ class OtherNode:
             return Outcome(1, self._member.problem)
         if waited_s < limit_s:
             return None
-        how = f"for {format_duration(limit_s)} ({getattr(error, 'strerror', None) or 'no answer'})"
+        how = f"for {format_duration(limit_s)} ({_in_words(error)})"
         if self._admitted:
             return Outcome(1, f"The main node at {self._main} has been gone {how}: see its output.")
         return Outcome(
@@ -104,6 +114,12 @@ class OtherNode:
             f"Could not reach the main node at {self._main} {how}: see its output, check that the port is "
             "open to this node, or raise --join-timeout.",
         )
+
+
+def _in_words(error: Exception) -> str:
+    if isinstance(error, ConnectionError) and error.errno:  # asyncio's own text only repeats the address.
+        return os.strerror(error.errno)
+    return getattr(error, "strerror", None) or "no answer"
 
 
 def _close_at_exit(socket: ClientConnection) -> None:
