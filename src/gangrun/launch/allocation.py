@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from gangrun.model.errors import InvalidError
 
 DEFAULT_PORT = 7412
+CLEARML_LEADER = "GANG_CLEARML_LEADER"
 _SHARED_NODE_PORTS = range(20_000, 29_000)
 """Below the ports that Linux hands out, and those that training scripts like."""
 _MOST_NODES = 100_000
@@ -123,6 +124,12 @@ def _is_host(text: str) -> bool:
     return bool(_HOST.fullmatch(text)) and text.count(":") != 1 and labels_fit
 
 
+def _clearml(variables: _Variables) -> Allocation:
+    """`become_gang()` gives the options, and enqueues another helper for one that is lost."""
+    leader = variables.values[CLEARML_LEADER]
+    return variables.allocation("a ClearML task's parameters", identity=leader, replaces_nodes=True)
+
+
 def _metaflow(variables: _Variables) -> Allocation:
     return variables.allocation(
         "Metaflow's variables",
@@ -215,6 +222,7 @@ def _by_hand(variables: _Variables) -> Allocation:
 
 # Innermost first: a Metaflow step may run on Batch or Kubernetes, and Slurm on Kubernetes.
 _PLATFORMS: list[tuple[str, Callable[[_Variables], Allocation]]] = [
+    (CLEARML_LEADER, _clearml),
     ("MF_PARALLEL_NUM_NODES", _metaflow),
     ("SLURM_JOB_ID", _slurm),
     ("SLURM_NODEID", _slurm),

@@ -34,6 +34,7 @@ class Mirror:
         """A `borrowed` task is run by a ClearML worker, which sees to its status and its console."""
         self._api, self._metrics, self._path, self._borrowed = api, metrics, path, borrowed
         self._bookmark = bookmark.load(path)
+        self._bookmark.task = borrowed or self._bookmark.task
         self._parts: tuple[Console, Scalars] | None = None
         self._saved_at = self._pinged_at = time.monotonic()
 
@@ -48,7 +49,7 @@ class Mirror:
 
     def open(self, job: Job) -> str:
         """Finds the task, or makes it. Returns its page."""
-        task = self._borrowed or self._find(job)
+        task = self._find(job)
         if task is None:
             made = self._api.create_task(
                 job.spec.clearml or "",

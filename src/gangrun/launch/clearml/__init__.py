@@ -1,0 +1,1 @@
+"""What `become_gang()` turns a ClearML task into: `gang launch`, on workers that it gathers itself."""

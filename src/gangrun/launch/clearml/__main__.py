@@ -1,0 +1,28 @@
+"""Takes the place of the task's script. Its arguments are the task's settings, as JSON, and the command."""
+
+import json
+import os
+import sys
+
+from gangrun.engines.clearml.api import Api
+from gangrun.launch.clearml.invitation import Invitation, attend
+from gangrun.launch.clearml.leader import Leader
+from gangrun.launch.clearml.settings import Settings, patiently, say
+from gangrun.model.errors import GangError
+
+
+def main() -> int:
+    api, task_id = Api(), os.environ["CLEARML_TASK_ID"]
+    try:
+        settings = Settings.read(json.loads(sys.argv[1]), sys.argv[2:])
+        task = patiently(lambda: api.call("tasks.get_by_id", task=task_id)["task"])
+        if invitation := Invitation.of(task):
+            attend(api, task, invitation, settings)
+        return Leader(api, task, settings).run()
+    except GangError as error:
+        say(str(error))
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
