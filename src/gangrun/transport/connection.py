@@ -151,16 +151,18 @@ class Connection:
         self, method: str, target: str, upload: Upload | None, timeout: float
     ) -> tuple[Endpoint, http.client.HTTPConnection, http.client.HTTPResponse]:
         start = self._endpoints.index(self._current)
-        failures = []
+        failures: dict[Endpoint, str] = {}
         for endpoint in self._endpoints[start:] + self._endpoints[:start]:
             try:
                 link, reply = self._ask(endpoint, method, target, upload, timeout)
             except _NotHandledError as error:
-                failures.append(str(error))
+                failures[endpoint] = str(error)
             else:
                 self._current = endpoint
+                for silent in failures:
+                    silent.cut_off()
                 return endpoint, link, reply
-        raise UnreachableError(" ".join(failures))
+        raise UnreachableError(" ".join(failures.values()))
 
     def _ask(
         self, endpoint: Endpoint, method: str, target: str, upload: Upload | None, timeout: float

@@ -7,7 +7,9 @@ import socket
 import ssl  # http.client loads it anyway
 import threading
 import time
+from contextlib import suppress
 from urllib.parse import quote, urlsplit
+from weakref import WeakKeyDictionary
 
 from gangrun.model.errors import InvalidError, UnreachableError
 from gangrun.transport.protocol import DEFAULT_PORT, KEEP_ALIVE_S, host_port, is_loopback
@@ -40,6 +42,7 @@ class Endpoint:
         """Set once a secure server has been verified."""
         self._ca_hash, self._wary = ca_hash, wary
         self._idle: list[tuple[http.client.HTTPConnection, float, int]] = []
+        self._dialled_by: WeakKeyDictionary[http.client.HTTPConnection, int] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def take(self, timeout: float) -> tuple[http.client.HTTPConnection, bool]:
@@ -51,7 +54,17 @@ class Endpoint:
         except NETWORK_ERRORS as error:
             raise self.unreachable(error) from None
         link.sock.settimeout(timeout)
+        with self._lock:
+            self._dialled_by[link] = os.getpid()
         return link, reused
+
+    def cut_off(self) -> None:
+        """Wakes the threads that wait for this server, which may be frozen, now that another answers."""
+        with self._lock:
+            sockets = [link.sock for link, pid in self._dialled_by.items() if pid == os.getpid()]
+        for own in filter(None, sockets):
+            with suppress(OSError):  # Below TLS, whose state another thread is using.
+                socket.socket.shutdown(own, socket.SHUT_RDWR)
 
     def give_back(self, link: http.client.HTTPConnection) -> None:
         with self._lock:
