@@ -177,7 +177,8 @@ class ScriptedAgent:
         prepare = self.expect(wire.Prepare)
         ports = list(range(20002, 20002 + prepare.grant.procs))
         offer = wire.Offer([wire.Address("127.0.0.1", "lo")], 20000, 20001, ports)
-        self.report(prepare.run, wire.RunPhase.PREPARING, offer=offer)
+        restored = prepare.resume and prepare.resume.id
+        self.report(prepare.run, wire.RunPhase.PREPARING, offer=offer, restored=restored)
         self.expect(wire.Start)
         return prepare.run
 

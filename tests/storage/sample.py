@@ -13,6 +13,8 @@ from gangrun.model.points import POINT, Column
 from gangrun.transport import blobs, pack
 from gangrun.transport.connection import Connection, Upload
 
+SECRETS = {"HF_TOKEN": "not-a-real-token"}
+
 
 def entry(path, content):
     return FileEntry(path, hashlib.sha256(content).hexdigest(), len(content))
@@ -66,7 +68,7 @@ def fill(server):
         "PUT", "/v1/policy", {"queues": {"gpu": {"max_nodes": 3}}, "users": {"ada": {"share": 2}}}
     )
     agent = server.agent("n1")
-    run_whole_job(agent, "first", env={"RATE": "3e-4"})
+    run_whole_job(agent, "first", env={"RATE": "3e-4"}, secrets=SECRETS)
     failed = run_whole_job(agent, "second", wire.ExitKind.ERROR)
     server.submit(name="waiting", hold=True, resume_from=failed.job, array={"indexes": [0, 1]})
     server.post("/nodes/n1/drain")
@@ -103,6 +105,13 @@ def everything(server, token):
     }
     user.close()
     return found
+
+
+def check_secrets_open(server):
+    """It adds a job."""
+    agent = server.agent()
+    server.post("/jobs/1/rerun", {"user": "ada", "changes": {"queue": agent.name}})
+    assert agent.expect(wire.Prepare).spec.secrets == SECRETS
 
 
 def checkpoints_of(server, job_id):

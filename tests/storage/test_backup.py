@@ -1,6 +1,6 @@
 import pytest
 from server.harness import output, until
-from storage.sample import everything, files_in, fill, gang, log_loss, save_checkpoint
+from storage.sample import check_secrets_open, everything, files_in, fill, gang, log_loss, save_checkpoint
 
 from gangrun.model.errors import ConflictError, GangError
 from gangrun.server.housekeeping import backup
@@ -35,7 +35,9 @@ def test_backups_of_running_servers_move_a_cluster_to_postgres_and_s3_and_back(
     expected = everything(moved, token)
     backup.back_up(moved.data, elsewhere[1], None, tmp_path / "tuesday", checkpoints=True)
     backup.restore(tmp_path / "tuesday", tmp_path / "back", None, None)
-    assert everything(start_server(data=tmp_path / "back"), token) == expected
+    back = start_server(data=tmp_path / "back")
+    assert everything(back, token) == expected
+    check_secrets_open(back)
 
 
 @pytest.mark.parametrize("backend", ["sqlite", "postgres"])

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 from server.harness import gang_server, output, refusal, until
-from storage.sample import everything, files_in, fill, log_loss
+from storage.sample import check_secrets_open, everything, files_in, fill, log_loss
 from support.cluster import GANG, Cluster, Daemon, clean_environment
 
 from gangrun.model import wire
@@ -129,6 +129,7 @@ def test_a_standby_has_the_same_ca_tokens_and_data_and_says_when_it_is_ready(sta
     first.process.terminate()
     until(lambda: health(second) == [200, 200])
     assert everything(second, token) == before
+    check_secrets_open(second)
     assert (second.data / "agent.token").read_text() == (first.data / "agent.token").read_text()
     with pytest.raises(DeniedError):
         second.node.call("GET", "/v1/info")

@@ -146,20 +146,21 @@ def test_nodes_trim_their_caches_and_the_jobs_own_store(cluster):
     first = cluster.start_counting("--checkpoint-store", store, save_every=1)
     cluster.wait_for_job(first, lambda view: view["checkpoints"])
     cluster.finish(first)
-    (used,) = (node.data / "environments").iterdir()
+    caches = node.data / "accounts/0" if os.geteuid() == 0 else node.data
+    (used,) = (caches / "environments").iterdir()
     (unused := used.with_name("unused")).mkdir()
-    for path in (used / "gangrun-ready", unused, *(node.data / "blobs").iterdir()):
+    for path in (used / "gangrun-ready", unused, *(caches / "blobs").iterdir()):
         os.utime(path, (0, 0))
 
     (cluster.project / "old.txt").unlink()
     running = cluster.start_counting()
     cluster.gang("policy", "set", "retention.node_caches", "1s")
     eventually(lambda: not unused.exists())
-    cached = {path.name for path in (node.data / "blobs").glob("[!.]*")}
+    cached = {path.name for path in (caches / "blobs").glob("[!.]*")}
     assert cached == {entry("", path.read_bytes()).digest for path in cluster.project.iterdir()}
     assert (used / "bin/python").exists()
     cluster.finish(running)
-    eventually(lambda: not used.exists() and not list((node.data / "blobs").glob("[!.]*")))
+    eventually(lambda: not used.exists() and not list((caches / "blobs").glob("[!.]*")))
 
     assert list(store.glob("job-*/*"))
     cluster.gang("rm", first)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from server.harness import refusal
 from storage.make_fixture import FORMATS
-from storage.sample import everything, files_in, gang
+from storage.sample import check_secrets_open, everything, files_in, gang
 from support.cluster import clean_environment
 from support.waiting import until
 
@@ -81,6 +81,7 @@ def test_a_data_folder_of_each_format_opens_whole(number, start_server, tmp_path
     server = start_server(data=tmp_path / "data")
     check_whole(server, saved)
     assert server.submit() == "4"
+    check_secrets_open(server)
 
 
 def test_an_upgrade_keeps_a_copy_and_the_old_release_then_touches_nothing(

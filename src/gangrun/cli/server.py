@@ -1,5 +1,6 @@
 """`gang server`."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -86,6 +87,7 @@ def server(
         raise click.UsageError("With --behind-proxy the proxy holds the certificate: drop one of the two.")
     host, port = _address(listen)
     limit = parse_size(max_snapshot)
+    os.environ.pop("GANG_DB", None)  # Its password is not for the programs that engines run.
 
     from gangrun.server.process import serve
     from gangrun.server.settings import ServerSettings

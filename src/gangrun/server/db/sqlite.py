@@ -82,7 +82,7 @@ class SqliteDatabase(Database):
 
 def check_format(data: Path) -> None:
     """Refuses a newer release's folder, without so much as a lock file made in it."""
-    address = f"{(data / FILE).absolute().as_uri()}?immutable=1"
+    address = f"{(data / FILE).absolute().as_uri()}?mode=ro&immutable=1"
     with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as connection:
         for (revision,) in connection.execute("SELECT version_num FROM alembic_version"):
             refuse_newer(revision, _describe(data))
