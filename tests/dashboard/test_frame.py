@@ -126,3 +126,16 @@ def test_a_long_log_is_a_window_that_follows_pauses_and_goes_back(server, page, 
     shown = texts.count()
     log.locator("button").click()
     expect(texts.nth(shown)).to_have_text(f"line {shown + 1}.")
+
+
+def test_an_engines_queue_is_shown_while_it_has_no_nodes(start_server, page, expect):
+    server = start_server()
+    engine = {"kind": "slurm", "settings": {"wrapper": ["/no/such/<b>sudo"]}}
+    server.admin.call("PUT", "/v1/policy", {"queues": {"hpc": {"engine": engine}}})
+    server.submit(queue="hpc", min_nodes=3, max_nodes=3)
+    page.goto(link_to(server))
+    page.get_by_role("link", name="Cluster").click()
+    expect(page.get_by_text("No nodes now")).to_be_visible()
+    row = page.get_by_role("row").filter(has_text="hpc")
+    expect(row).to_contain_text("cannot be used: /no/such/<b>sudo is not on the server's PATH")
+    expect(row).to_contain_text("0 of 3")

@@ -16,6 +16,7 @@ QUICK = (
     "KillWait=30",
     "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1",
 )
+_MUNGE_FILES = ("key-file", "socket", "pid-file", "seed-file")
 
 
 class Slurm:
@@ -60,6 +61,18 @@ class Slurm:
         (self._folder / "slurm.conf").write_text("\n".join(lines) + "\n")
         (self._folder / "cgroup.conf").write_text(f"CgroupPlugin=cgroup/{version}\n")
         (self._folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
+
+    def conf_with_another_key(self):
+        """A slurm.conf whose commands are signed by a munge that the controller does not trust."""
+        folder = "/run/stranger"
+        self.box.run("install", "-d", folder)
+        self.box.run("mungekey", "--create", f"--keyfile={folder}/key")
+        files = [f"--{name}={folder}/{name.removesuffix('-file')}" for name in _MUNGE_FILES]
+        self.box.start("stranger", "munged", "--foreground", "--force", *files)
+        until(self.box.path(f"{folder}/socket").exists, "the other munged")
+        path = self._folder / "stranger.conf"
+        path.write_text(f"{(self._folder / 'slurm.conf').read_text()}AuthInfo=socket={folder}/socket\n")
+        return str(path)
 
     def run(self, *words, **keywords):
         return self.box.run(*words, **keywords).stdout

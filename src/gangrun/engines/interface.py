@@ -87,7 +87,7 @@ class Engine(ABC, Generic[S]):
     """The keys of `[queues.NAME.engine]`, other than those of `EnginePolicy`.
 
     A field `wait_s` is written `wait = "5m"`, and `shm_bytes` as `shm = "8G"`. A `dict[str, Any]` holds
-    any table. Every user can read them, so credentials come from the server's own environment or files.
+    any table. Dry runs show them, so credentials come from the server's own environment or files.
     """
     traits: ClassVar[Traits] = Traits()
     extra: ClassVar[str | None] = None

@@ -41,7 +41,7 @@ _ENDED = {
 _BUSY = re.compile(r"temporarily|rate limit", re.IGNORECASE)
 _DENIED = re.compile(r"munge|authenticat|credential|^sudo:", re.IGNORECASE)
 _AWAY = re.compile(
-    r"unable to contact|timed out|zero bytes|connection (refused|failure)|standby mode"
+    r"unable to contact|timed out|connection (refused|failure)|standby mode"
     r"|configuration (file|source)",
     re.IGNORECASE,
 )
@@ -230,6 +230,11 @@ class Slurm(Engine[SlurmSettings]):
             raise ThrottledError(f"{program}: {message}")
         if _DENIED.search(message):
             raise DeniedError(f"Slurm does not accept the server's credentials ({program}: {message}).")
+        if "zero bytes" in message.lower():  # The controller says no more to one that it does not trust.
+            raise DeniedError(
+                f"Slurm hung up ({program}: {message}): "
+                "check that the server has the controller's munge key, and that their clocks agree."
+            )
         if program != "sbatch" or _AWAY.search(message):
             raise UnreachableError(f"{program}: {message}")
         raise InvalidError(message)
