@@ -106,12 +106,12 @@ def memory_of_rank(yard, job):
 def test_exec_runs_in_the_container_and_no_value_is_on_a_command_line_or_steers_the_runtime(yard):
     value = os.urandom(8).hex()
     env = {"PASSWORD": value, "CONTAINER_HOST": "unix:///nowhere"}
-    job = yard.submit("--image", BARE, "--env", "PASSWORD", "--env", "CONTAINER_HOST", *IDLE, env=env)
-    yard.wait_for_lines(job, "started")
-    result = yard.gang(
-        "exec", job, "--", "sh", "-c", 'ls /tools/busybox; echo "$PASSWORD"; exit 3', check=False
-    )
-    assert (result.returncode, result.stdout) == (3, f"/tools/busybox\n{value}\n")
+    command = ("sh", "-c", 'echo "started with $PASSWORD"; sleep 600')
+    job = yard.submit("--image", BARE, "--secret", "PASSWORD", "--env", "CONTAINER_HOST", *command, env=env)
+    assert value not in yard.wait_for_lines(job, "started with .+")[0][0]
+    look = 'ls /tools/busybox; echo "$PASSWORD" | rev; exit 3'
+    result = yard.gang("exec", job, "--", "sh", "-c", look, check=False)
+    assert (result.returncode, result.stdout) == (3, f"/tools/busybox\n{value[::-1]}\n")
 
     clients = [process for process in yard.box.processes() if process.name() == "podman"]
     assert len(clients) >= 2

@@ -36,6 +36,7 @@ def write_root(path, scripts=None):
     links = {f"tools/{name}": "busybox" for name in applets if name != "busybox"}
     links |= {name: f"usr/{name}" for name in ("bin", "lib", "lib64")} | {"usr/bin/sh": "/tools/busybox"}
     files = {"tools/busybox": Path(busybox).read_bytes()}
+    files["etc/passwd"] = b"root:x:0:0::/root:/bin/sh\n"
     files |= {name: text.encode() for name, text in (scripts or {}).items()}
     with tarfile.open(path, "w") as archive:
 

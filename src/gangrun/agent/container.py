@@ -27,6 +27,7 @@ _HINTS = {
     "short-name": "Give --image its full name, with the registry.",
     "CDI": "Podman finds GPUs by a file that `nvidia-ctk cdi generate` writes.",
     "could not select device driver": "Docker needs the NVIDIA Container Toolkit for GPUs.",
+    "Docker daemon": "The daemon must run, and the job's account be allowed to use it.",
     "executable file": "The image needs an `sh`.",
 }
 

@@ -103,6 +103,8 @@ class Workplace:
     def plans(self, order: Prepare, layout: Layout) -> list[Plan]:
         spec, common = self._spec, self._job_variables(order)
         framework = registry.find(spec.framework)
+        if self._site.settings.advertise and len(layout.seats) > 1:
+            self._say("Only this node's --ports are forwarded, which is too few for Gloo and NCCL.")
         share = NodeShare(
             run=order.run,
             spec=spec,

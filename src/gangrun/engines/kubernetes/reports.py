@@ -1,0 +1,88 @@
+"""What a Job and its pods say of each node."""
+
+from gangrun.engines import NodeReport, NodeState
+from gangrun.engines.kubernetes.manifests import AGENT, Object
+
+_INDEX = "batch.kubernetes.io/job-completion-index"
+_NO_IMAGE = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+"""The kubelet would try for ever, with the node's GPUs held."""
+_LONGEST = 600
+
+
+def of_job(job: Object, pods: list[Object], nodes: int) -> list[NodeReport]:
+    """A node that waits has no reason if only events, or a queue, can tell."""
+    by_index: dict[str, Object] = {}
+    for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]):
+        by_index.setdefault(pod["metadata"].get("annotations", {}).get(_INDEX, ""), pod)
+    return [
+        _of_pod(job, by_index[str(index)]) if str(index) in by_index else _without_pod(job, index)
+        for index in range(nodes)
+    ]
+
+
+def held_by(reason: str) -> NodeReport:
+    """A quota will make room. A pod that is refused for what it is needs a new request, once it is mended."""
+    refused = reason.startswith("FailedCreate:") and "exceeded quota" not in reason
+    return NodeReport(NodeState.ENDED if refused else NodeState.WAITING, reason)
+
+
+def condition(thing: Object, kind: str, status: str = "True") -> str:
+    """Its message, if the thing has such a condition."""
+    for each in thing.get("status", {}).get("conditions") or ():
+        if each.get("type") == kind and each.get("status") == status:
+            return words(each) or kind
+    return ""
+
+
+def words(status: Object) -> str:
+    reason, message = status.get("reason") or "", " ".join((status.get("message") or "").split())
+    return ": ".join(filter(None, (reason, message)))[:_LONGEST]
+
+
+def _without_pod(job: Object, index: int) -> NodeReport:
+    status = job.get("status", {})
+    if failure := condition(job, "Failed"):
+        return NodeReport(NodeState.ENDED, failure)
+    if any(_lists(status.get(field), index) for field in ("completedIndexes", "failedIndexes")):
+        return NodeReport(NodeState.ENDED, "its pod was evicted or deleted", preempted=True)
+    return NodeReport(NodeState.WAITING)
+
+
+def _of_pod(job: Object, pod: Object) -> NodeReport:
+    status = pod.get("status", {})
+    taken = condition(pod, "DisruptionTarget")
+    if not taken and pod["metadata"].get("deletionTimestamp"):
+        taken = "its Job was suspended" if job["spec"].get("suspend") else "its pod was deleted"
+    containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    agent = next((container["state"] for container in containers if container["name"] == AGENT), {})
+    if "terminated" in agent or status.get("phase") in ("Succeeded", "Failed"):
+        # A pod that outgrew its own disk is "evicted" too, but would be again.
+        return NodeReport(NodeState.ENDED, taken or words(status) or _exit(containers), preempted=bool(taken))
+    if "running" in agent or taken:
+        return NodeReport(NodeState.RUNNING if "running" in agent else NodeState.WAITING, taken, bool(taken))
+    for waiting in (container["state"].get("waiting", {}) for container in containers):
+        if waiting.get("reason") in _NO_IMAGE:
+            return NodeReport(NodeState.ENDED, words(waiting))
+        if waiting.get("message"):
+            return NodeReport(NodeState.WAITING, words(waiting))
+    return NodeReport(NodeState.WAITING, condition(pod, "PodScheduled", "False"))
+
+
+def _exit(containers: list[Object]) -> str:
+    for container in containers:
+        ended = container["state"].get("terminated", {})
+        if ended.get("exitCode"):
+            last = (ended.get("message") or "").strip().rpartition("\n")[2][-_LONGEST:]
+            why = "" if ended.get("reason", "Error") == "Error" else f" ({ended['reason']})"
+            return (
+                f"container {container['name']} exited with status {ended['exitCode']}{why}: {last}".rstrip(
+                    ": "
+                )
+            )
+    return ""
+
+
+def _lists(indexes: str | None, index: int) -> bool:
+    """They are written like `1,3-5`."""
+    spans = (span.split("-") for span in (indexes or "").split(",") if span)
+    return any(int(span[0]) <= index <= int(span[-1]) for span in spans)

@@ -1,0 +1,42 @@
+"""What a site says of its Kubernetes."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from gangrun.model.containers import Image
+
+_Label = Annotated[str, Meta(pattern=r"^[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?\Z")]
+
+
+class KubernetesSettings(Struct, frozen=True, kw_only=True):
+    agent_image: Image
+    """Built from the project's Containerfile."""
+    namespace: _Label | None = None
+    """None: that of the kubeconfig's context, or of the server's own pod."""
+    kubeconfig: str | None = None
+    context: str | None = None
+    kueue: _Label | None = None
+    """A LocalQueue."""
+    volcano: _Label | None = None
+    """A Volcano queue."""
+    gpu_resource: str = "nvidia.com/gpu"
+    cpus_per_gpu: Annotated[float, Meta(gt=0, le=1e4)] = 1
+    mem_per_gpu_bytes: int | None = None
+    volumes: dict[str, dict[str, Any]] = {}
+    """By the path that `--mount` knows it by: the source of a pod's volume."""
+    labels: dict[str, str] = {}
+    """For the Job."""
+    pod: dict[str, Any] = {}
+    """Merged into the Job's pod template."""
+
+    def __post_init__(self) -> None:
+        if self.kueue and self.volcano:
+            raise ValueError("kueue and volcano would each hold the pods for the other: keep one.")
+        if relative := [path for path in self.volumes if not path.startswith("/")]:
+            raise ValueError(f"volumes are named by full paths: write /{relative[0]}.")
+        for key, part in self.pod.items():
+            if key not in ("metadata", "spec") or not isinstance(part, dict):
+                raise ValueError(
+                    f"pod is a pod template, with the tables metadata and spec: try pod.spec.{key}."
+                )
