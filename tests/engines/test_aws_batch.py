@@ -95,7 +95,7 @@ class TestConformance(Conformance):
 class TestWhatIsPeculiarToBatch(_Tidy):
     def test_every_node_learns_every_address_and_the_main_node_leaves_last(self, rig):
         script = "import os, time; print(os.environ['GANG_PEERS']); time.sleep(int(os.environ['RANK']))"
-        job = rig.submit("-N", 3, "--", "python", "-c", script)
+        job = rig.submit("-N", 3, "--image", IMAGE, "--", "python", "-c", script)
         nodes = [rig.node(name) for name in rig.cluster.wait_for_end(job)["attempts"][0]["nodes"]]
 
         (peers,) = set(rig.cluster.texts(job))

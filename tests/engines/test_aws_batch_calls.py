@@ -1,8 +1,11 @@
 """The AWS Batch engine's own calls, with the real boto3, against the stand-in."""
 
 import json
+import re
 import threading
+import tomllib
 from itertools import count
+from pathlib import Path
 
 import boto3
 import botocore.session
@@ -28,6 +31,7 @@ from gangrun.model.policy import EnginePolicy
 from gangrun.model.spec import JobSpec
 
 SETTINGS = {"job_queue": JOB_QUEUE, "image": IMAGE, "execution_role": EXECUTION_ROLE}
+PAGE = (Path(__file__).parents[2] / "docs/aws-batch.md").read_text()
 _serial = count()
 
 
@@ -77,6 +81,12 @@ def test_a_dry_run_shows_the_jobs_size_and_the_sites_additions():
     assert [action for action, body in calls.items() if "the-secret" in str(body)] == ["PutParameter"]
 
 
+def test_the_documented_settings_make_a_valid_request():
+    table = tomllib.loads("".join(re.findall(r"(?s)```toml\n(.*?)```", PAGE)))["queues"]["aws"]["engine"]
+    documented = make_engine("aws", EnginePolicy(kind=table.pop("kind"), settings=table))
+    assert "memlock" in str(described(documented.describe(request(gpus=8, cpus=None))))
+
+
 def test_a_token_in_the_environment_stays_out_of_the_definition():
     calls = described(engine(execution_role=None, token_in_environment=True).describe(request()))
     assert [action for action, body in calls.items() if "the-secret" in str(body)] == ["SubmitJob"]
@@ -113,6 +123,8 @@ def aws(_platform, monkeypatch):
     with box.network():
         yield stand_in
     until(lambda: not stand_in.leftovers(), lambda: f"nothing to be left: {stand_in.leftovers()}")
+    permitted = re.findall(r'"(?:batch|ssm):(\w+)"', PAGE.lower())
+    assert {action for action, _ in stand_in.calls} <= set(permitted)
 
 
 def patiently(call, *arguments, **keywords):
