@@ -11,6 +11,7 @@ import msgspec
 from websockets.asyncio.client import connect
 from websockets.exceptions import WebSocketException
 
+from gangrun.agent.sockets import OPEN_S
 from gangrun.model import wire
 from gangrun.model.node import Gpu, Health, NodeFacts
 from gangrun.model.wire import RunPhase
@@ -50,7 +51,7 @@ class Fleet:
             agent = self.agents[f"n{number}"] = Agent(self, number)
             self._tasks.append(asyncio.create_task(agent.live()))
 
-    async def until(self, condition, limit_s=300):
+    async def until(self, condition, limit_s=120):
         async with asyncio.timeout(limit_s):
             while not condition():
                 for task in self._tasks[-1:]:
@@ -91,7 +92,7 @@ class Agent:
     def _open(self, path):
         headers = self.fleet.headers | {AGENT_KEY_HEADER: self.name}
         options = {"ssl": self.fleet.trust, "additional_headers": headers, "max_size": None}
-        return connect(self.fleet.url + path, **options, **SOCKET_OPTIONS)
+        return connect(self.fleet.url + path, open_timeout=OPEN_S, **options, **SOCKET_OPTIONS)
 
     async def _converse(self, control):
         facts = NodeFacts(millicpus=64_000, mem_bytes=1 << 40, gpus=[Gpu(str(n)) for n in range(GPUS)])

@@ -1,5 +1,6 @@
 """The core alone, on a full cluster with a long queue, timed event by event in CPU time."""
 
+import gc
 import random
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -77,6 +78,7 @@ def deciding(nodes, jobs):
 
 
 def _measure(nodes, jobs):
+    gc.set_threshold(20_000)  # as `gang server` has it
     work, empty = _Work(), psutil.Process().memory_info().rss
     fleet = Fleet(Stored(), work, 0.0, cooperative=False)
     for number in range(nodes):

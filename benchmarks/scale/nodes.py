@@ -12,8 +12,9 @@ async def many_nodes(stage, load, repeats):
     nodes, gang = load.nodes, load.gang
     fleet, empty = stage.fleet, stage.memory()
     await stage.join(nodes)
-    for agent in fleet.agents.values():
-        await agent.open_logs()
+    agents = list(fleet.agents.values())
+    for first in range(0, nodes, 50):
+        await asyncio.gather(*(agent.open_logs() for agent in agents[first : first + 50]))
     cpu, span = stage.cpu(), 2 * HEARTBEAT_S
     await asyncio.sleep(span)
     yield "held cpu", (stage.cpu() - cpu) / span

@@ -14,6 +14,9 @@ from benchmarks.meters import cpu_seconds
 from benchmarks.scale.agents import GPUS, Fleet
 from gangrun.transport.connection import Connection
 
+_JOINING = 100
+"""At a time, when the cluster is first made. After a restart all come at once."""
+
 
 class Stage:
     def __init__(self, cluster):
@@ -37,8 +40,9 @@ class Stage:
         )
 
     async def join(self, nodes):
-        self.fleet.add(nodes)
-        await self.fleet.until(lambda: len(self.fleet.online) == len(self.fleet.agents))
+        for joined in range(0, nodes, _JOINING):
+            self.fleet.add(min(_JOINING, nodes - joined))
+            await self.fleet.until(lambda: len(self.fleet.online) == len(self.fleet.agents))
 
     async def start_gang(self, nodes):
         """Returns the job's id, and the time from the submit to the last node's order to start."""

@@ -138,7 +138,7 @@ class KeeperLink:
             self._listening.cancel()
 
     def send(self, do: str, **fields: Any) -> None:
-        if self._writer is not None and not self.gone:
+        if self._writer is not None and not (self.gone or self._writer.is_closing()):
             self._writer.write(msgspec.json.encode({"do": do, **fields}) + b"\n")
 
     async def until(self, condition: Callable[[], object]) -> None:

@@ -9,6 +9,7 @@ import hashlib
 import os
 from contextlib import suppress
 
+from gangrun.agent.sockets import write
 from gangrun.model.wire import Address, Dialled, Offer, RunId
 
 _DIAL_S = 5.0
@@ -44,7 +45,7 @@ class Answerer:
             with suppress(OSError, EOFError):
                 async with asyncio.timeout(_DIAL_S):
                     meant_for_us = await reader.readexactly(len(self._question)) == self._question
-                    writer.write(self._answer if meant_for_us else bytes(len(self._answer)))
+                    write(writer, self._answer if meant_for_us else bytes(len(self._answer)))
                     # The dialler closes first, so that this port is not left in TIME_WAIT.
                     await reader.read(1)
         finally:
@@ -87,7 +88,7 @@ async def _dial(run: RunId, node_rank: int, ip: str, port: int) -> str | None:
         async with asyncio.timeout(_DIAL_S):
             reader, writer = await asyncio.open_connection(ip, port)
             try:
-                writer.write(_proof(run, node_rank, "dial"))
+                write(writer, _proof(run, node_rank, "dial"))
                 answer = await reader.readexactly(len(expected))
             finally:
                 writer.close()

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from gangrun.agent.site import Site
-from gangrun.agent.sockets import LINK_ERRORS, open_socket, short_path
+from gangrun.agent.sockets import LINK_ERRORS, open_socket, short_path, write
 from gangrun.model.exec import EXEC_PATH, Command, Ended, Failed, Taken
 from gangrun.model.wire import RunId
 from gangrun.worker.mpi.meeting import FOLDER, SHELL_SOCKET
@@ -59,5 +59,5 @@ async def _relay(site: Site, run: RunId, reader: asyncio.StreamReader, writer: a
                 await link.send(msgspec.msgpack.encode(Taken(0)))
         outcome = msgspec.msgpack.decode(reply, type=Ended | Failed)
         if isinstance(outcome, Ended) or outcome.final:
-            writer.write(msgspec.json.encode(outcome) + b"\n")
+            write(writer, msgspec.json.encode(outcome) + b"\n")
             await writer.drain()

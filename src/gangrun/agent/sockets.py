@@ -1,5 +1,6 @@
 """WebSockets to the server. Agents always dial out, so nodes need no open port for control."""
 
+import asyncio
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,8 @@ from gangrun.model.errors import GangError
 from gangrun.transport.connection import SOCKET_OPTIONS
 
 LINK_ERRORS = (OSError, EOFError, WebSocketException, GangError, msgspec.DecodeError)
-_OPEN_S = 10.0
+OPEN_S = 30.0
+"""The server has just answered. If thousands of agents come at once, trying again only adds to its work."""
 
 
 async def open_socket(site: Site, path: str) -> ClientConnection:
@@ -25,9 +27,15 @@ async def open_socket(site: Site, path: str) -> ClientConnection:
         ssl=tls,
         additional_headers=headers,
         max_size=None,
-        open_timeout=_OPEN_S,
+        open_timeout=OPEN_S,
         **SOCKET_OPTIONS,
     )
+
+
+def write(writer: asyncio.StreamWriter, data: bytes) -> None:
+    """uvloop raises if the peer has gone. The caller learns of that from its reader."""
+    if not writer.is_closing():
+        writer.write(data)
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from gangrun.server.db import schema
 from gangrun.server.db.database import Database
 from gangrun.server.db.state import to_document
 
+_LAST_SERIAL = select(func.max(schema.audit.c.serial))
+_INSERT = schema.audit.insert()
 _log = logging.getLogger(__name__)
 
 
@@ -57,8 +59,8 @@ class AuditLog:
         try:
             with self._database.writing() as connection:
                 # Not the database's own counter, which a restored backup would find at zero.
-                last = connection.scalar(select(func.max(schema.audit.c.serial))) or 0
+                last = connection.scalar(_LAST_SERIAL) or 0
                 numbered = [{"serial": serial, **row} for serial, row in enumerate(rows, last + 1)]
-                connection.execute(schema.audit.insert(), numbered)
+                connection.execute(_INSERT, numbered)
         except GangError as error:
             _log.error("%s The audit log lacks: %s", error, " ".join(map(to_document, entries)))
