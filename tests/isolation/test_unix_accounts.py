@@ -156,13 +156,20 @@ def test_checkpoints_results_and_exec_work_across_an_agent_restart_and_a_retry(l
     assert [path.read_text() for path in (lab.root / "pulled").rglob("result.txt")] == ["kept\n"]
 
 
-def test_each_account_builds_its_own_environments(lab):
+def test_each_account_builds_its_own_environments_and_retention_trims_them(lab):
     lab.write("script.py", "# /// script\n# dependencies = []\n# ///\nimport sys; print(sys.prefix)")
     job = lab.submit("script.py", env=lab.of("bo"))
     lab.wait_for_end(job)
     prefix = Path(lab.texts(job)[0])
     assert prefix.is_relative_to(lab.root / f"n1/accounts/{BO}")
     assert prefix.stat().st_uid == BO
+
+    blobs = lab.root / f"n1/accounts/{BO}/blobs"
+    assert list(blobs.glob("[!.]*"))
+    lab.cancel_everything()
+    lab.gang("policy", "set", "retention.node_caches", "1s")
+    until(lambda: not prefix.exists() and not list(blobs.glob("[!.]*")), "the caches to be trimmed")
+    lab.gang("policy", "set", "retention.node_caches", "none")
 
 
 def test_a_job_is_held_to_its_memory_and_cpus_and_its_cgroups_go_with_it(lab):

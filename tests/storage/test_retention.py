@@ -140,27 +140,27 @@ def test_retention_takes_each_thing_at_its_time_and_only_from_ended_jobs(kept):
 
 def test_nodes_trim_their_caches_and_the_jobs_own_store(cluster):
     (node,) = cluster.add_nodes(1)
-    cluster.write("requirements.txt", "")
+    cluster.write("requirements.txt", "never-installed; python_version < '3'")
     cluster.write("old.txt", "only the first job has this")
     store = cluster.root / "store"
     first = cluster.start_counting("--checkpoint-store", store, save_every=1)
     cluster.wait_for_job(first, lambda view: view["checkpoints"])
     cluster.finish(first)
-    caches = node.data / "accounts/0" if os.geteuid() == 0 else node.data
-    (used,) = (caches / "environments").iterdir()
+    (used,) = (node.data / "environments").iterdir()
     (unused := used.with_name("unused")).mkdir()
-    for path in (used / "gangrun-ready", unused, *(caches / "blobs").iterdir()):
+    for path in (used / "gangrun-ready", unused, *(node.data / "blobs").iterdir()):
         os.utime(path, (0, 0))
 
     (cluster.project / "old.txt").unlink()
     running = cluster.start_counting()
     cluster.gang("policy", "set", "retention.node_caches", "1s")
     eventually(lambda: not unused.exists())
-    cached = {path.name for path in (caches / "blobs").glob("[!.]*")}
-    assert cached == {entry("", path.read_bytes()).digest for path in cluster.project.iterdir()}
+    cached = {path.name for path in (node.data / "blobs").glob("[!.]*")}
+    code = {entry("", path.read_bytes()).digest for path in cluster.project.iterdir()}
+    assert cached == code | {cluster.job(running)["spec"]["snapshot"]}
     assert (used / "bin/python").exists()
     cluster.finish(running)
-    eventually(lambda: not used.exists() and not list((caches / "blobs").glob("[!.]*")))
+    eventually(lambda: not used.exists() and not list((node.data / "blobs").glob("[!.]*")))
 
     assert list(store.glob("job-*/*"))
     cluster.gang("rm", first)

@@ -145,7 +145,13 @@ def test_agents_and_clients_work_one_release_behind_and_are_told_to_upgrade_at_t
         "red",
         None,
     )
+    own_env, node.env = node.env, node.env | newer
+    node.kill()
+    node.start()
     assert len(cluster.finish(job)["attempts"]) == 1
+    node.kill()
+    node.env = own_env
+    node.start()
     assert "hello" in cluster.gang("run", "echo", "hello").stdout
 
     spec = {"command": ["true"], "colour": "red", "retries": 0}
