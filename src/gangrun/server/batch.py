@@ -64,6 +64,7 @@ class Batch:
     def connect(self, link: Link, hello: Hello, only_for: str | None) -> None:
         if link.closed.done():
             return
+        self._database.confirm()  # The answer may need no write, and a deposed server's would be stale.
         effects = self.core.handle(events.Connected(hello, only_for), time.time())
         if old := self._links.get(hello.name):
             old.close()

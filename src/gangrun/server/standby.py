@@ -120,7 +120,10 @@ class _Member:
             if ca and scope["path"] == "/v1/ca" and scope["type"] == ScopeType.HTTP:
                 await health.reply(send, 200, ca, "application/x-pem-file")
             else:
-                message = f"The server at {self.url} is standing by: list all the servers in GANG_SERVER."
+                message = (
+                    f"The server at {self.url} is standing by, because another leads or its database is "
+                    "away: list all the servers in GANG_SERVER, or see its log."
+                )
                 await health.refuse(scope, send, 503, message, (STANDBY_HEADER.encode(), b"1"))
 
         tls = listener.tls_context(settings, self.url, leading=False) if settings.tls else None
