@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support.cluster import GANG, Cluster
 from support.waiting import need, until
+from support.warm import WarmJob, assert_alike, script, stand_in_for_torch
 
 pytestmark = [pytest.mark.hosts, pytest.mark.xdist_group("accounts")]
 ADA, BO, JOBS, VISION = 61001, 61002, 61003, 61100
@@ -199,6 +200,26 @@ def test_a_job_is_held_to_its_memory_and_cpus_and_its_cgroups_go_with_it(lab):
     go.touch()
     assert "memory" in lab.wait_for_end(job, "failed")["cause"]["message"]
     until(lambda: not groups(), "its cgroups to go")
+
+
+def test_a_warm_restart_keeps_the_account_and_its_limits_and_needs_memory_to_spare(lab):
+    need(os.access("/sys/fs/cgroup", os.W_OK), "cgroups")
+    library, program = stand_in_for_torch(lab.root / "library"), lab.write("train.py", script())
+    roomy, tight = (
+        WarmJob.submit(lab, "--cpus", 1, "--mem", size, program, library=library, env=lab.of("ada"))
+        for size in ("2G", "500M")
+    )
+
+    assert tight.forecast() == "Restarts will be cold: the job has less than 1 GiB of memory to spare."
+    assert roomy.forecast().startswith("Restarts will be warm")
+    (parent,) = roomy.parents()
+    assert set(parent.uids()) == {ADA}
+    assert Path(f"/proc/{parent.pid}/cgroup").read_text() == roomy.facts(1)["account"][-1]
+    warm = roomy.restart()
+    assert warm["warm"]
+    assert_alike(roomy.facts(1), warm)
+    lab.cancel_everything()
+    until(lambda: not roomy.processes(), "the parent to go with the job")
 
 
 def test_an_agent_says_at_once_why_an_account_will_not_do(lab):

@@ -19,6 +19,10 @@ LOADED_BY, SETTING = os.getpid(), os.environ.get("TORCH_SETTING")
 default_generator = types.SimpleNamespace(seed=lambda: None)
 exec(os.environ.get("ON_IMPORT", ""))
 """
+_PER_ATTEMPT = {
+    *("GANG_ATTEMPT", "GANG_RUN_DIR", "GANG_PEERS", "MASTER_PORT", "PET_MASTER_PORT"),
+    *("TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RESTART_COUNT"),
+}
 SCRIPT = """
 import os, facts
 {before}
@@ -50,11 +54,11 @@ class WarmJob:
         self.cluster, self.id = cluster, job
 
     @classmethod
-    def submit(cls, cluster, *words, library=None):
+    def submit(cls, cluster, *words, library=None, env=None):
         cluster.copy(FACTS)
         variables = [f"ORDERS={orders_folder(cluster)}", *([f"PYTHONPATH={library}"] if library else [])]
         options = [word for variable in variables for word in ("--env", variable)]
-        return cls(cluster, cluster.submit("--cpus", 0.1, "--retries", 9, *options, *words))
+        return cls(cluster, cluster.submit("--cpus", 0.1, "--retries", 9, *options, *words, env=env))
 
     def facts(self, attempt, rank=0):
         found = self.cluster.wait_for_lines(self.id, "^facts (.*)", attempt=attempt, rank=rank)
@@ -109,24 +113,7 @@ def assert_alike(cold, warm):
     for name in ("environ", "environ in /proc"):
         assert warm[name].keys() == cold[name].keys()
         differing = {key for key in cold[name] if cold[name][key] != warm[name][key]}
-        assert (
-            differing
-            == {
-                *("GANG_ATTEMPT", "GANG_RUN_DIR", "GANG_PEERS", "MASTER_PORT"),
-                *("TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RESTART_COUNT"),
-            }
-            | {"PET_MASTER_PORT"} & cold[name].keys()
-        )
-    for name in (
-        "argv",
-        "main",
-        "paths",
-        "stack",
-        "signals",
-        "streams",
-        "descriptors",
-        "priority",
-        "account",
-    ):
+        assert differing == _PER_ATTEMPT & cold[name].keys()
+    for name in "argv main paths stack signals streams descriptors priority account".split():  # noqa: SIM905
         assert warm[name] == cold[name], name
     assert not warm["torch in sight"]

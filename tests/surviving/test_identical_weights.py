@@ -11,6 +11,7 @@ import time
 import pytest
 from support.cluster import send
 from support.waiting import until
+from support.warm import WarmJob
 
 STEPS = 300
 TRAINING = ("resumable.py", "--steps", STEPS, "--save-every", 5)
@@ -37,6 +38,19 @@ def wait_for_progress(cluster, job, attempt):
         ),
         f"a checkpoint from attempt {attempt}",
     )
+
+
+def wait_until_ready_for_a_fault(hosts, job, attempt):
+    """Each node has a warm parent, and a new checkpoint shows that all are in touch with the server."""
+    view = wait_for_progress(hosts, job, attempt)
+    step = max(saved["step"] for saved in view["checkpoints"])
+
+    def has_parent(name):
+        folder = hosts.nodes[name].data
+        return any(parent.cwd().startswith(f"{folder}/") for parent in WarmJob(hosts, job).parents())
+
+    hosts.wait_for_job(job, lambda view: all(map(has_parent, view["nodes"])), "warm parents")
+    hosts.wait_for_job(job, lambda view: any(s["step"] > step for s in view["checkpoints"]), "a checkpoint")
 
 
 class Mischief:
@@ -157,12 +171,14 @@ def test_killed_in_every_way_at_random_moments_the_example_ends_with_identical_w
         job = hosts.submit("-N", 3, *options, *TRAINING, "--pause", 0.1)
         attempt = 1
         for fault in share:
-            wait_for_progress(hosts, job, attempt)
+            wait_until_ready_for_a_fault(hosts, job, attempt)
             time.sleep(dice.uniform(0, 0.7))  # the random moment
             attempt += fault(Mischief(hosts, job, dice))
 
         assert weights(hosts, job) == undisturbed
-        assert len(hosts.job(job)["attempts"]) == attempt
+        attempts = hosts.job(job)["attempts"]
+        assert len(attempts) == attempt
+        assert all(restart["warm_nodes"] >= 2 for restart in attempts[1:])  # a spare starts cold
 
 
 @pytest.mark.slow

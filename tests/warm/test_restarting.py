@@ -1,12 +1,13 @@
 """When a restart is warm and when it is not, and how warm ranks are looked after.
 
-torch is a stand-in here. All the jobs start at once, because a parent waits for seconds of training.
+torch is a stand-in here. All the jobs start at once, because a parent waits for training to begin.
 """
 
 import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -18,9 +19,11 @@ from support.warm import WarmJob, assert_alike, orders_folder, script, stand_in_
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("warm")]
 
 _THREAD = "import threading, time; threading.Thread(target=time.sleep, args=[999], daemon=True).start()"
+_DAEMON = "os.system('sleep 999 &')"
+_SECRET = "hf_not0on0any0disk"
 _HOLD = """
 import time
-path = os.environ["ORDERS"] + "/loading"
+path = os.environ["ORDERS"] + f"/loaded-{os.getpid()}"
 while "gang warm" in open("/proc/self/cmdline").read() and not os.path.exists(path): time.sleep(0.1)
 """
 # Name -> options, what the script does before it imports torch, and after.
@@ -31,7 +34,7 @@ JOBS = {
     "orphans": ([], "", ""),
     "parent killed": ([], "", ""),
     "upgraded": ([], "", "import torch.upgraded"),
-    "loading": (["--env", f"ON_IMPORT={_HOLD}"], "", ""),
+    "starved": (["--env", f"ON_IMPORT={_HOLD}"], "", ""),
     "suspended": ([], "", ""),
     "constant": ([], "os.environ['TORCH_SETTING'] = 'mine'", ""),
     "changing": ([], "os.environ['TORCH_SETTING'] = os.environ['GANG_ATTEMPT']", ""),
@@ -45,6 +48,10 @@ JOBS = {
     "thread": (["--env", f"ON_IMPORT={_THREAD}"], "", ""),
     "reads rank": (["--env", "ON_IMPORT=os.getenv('RANK')"], "", ""),
     "own code": (["--env", "ON_IMPORT=import lockstep"], "", ""),
+    "process": (["--env", f"ON_IMPORT={_DAEMON}"], "", ""),
+    "secret": (["--secret", "TOKEN"], "", "more = os.environ['TOKEN'][::-1]"),
+    "copied": (["--secret", "TOKEN"], "os.environ['HEADER'] = 'Bearer ' + os.environ['TOKEN']", ""),
+    "optimizer": ([], "", ""),
     "off": (["--no-warm"], "", ""),
 }
 COMMANDS = {
@@ -73,6 +80,7 @@ def library(tmp_path_factory):
     folder = stand_in_for_torch(tmp_path_factory.mktemp("library"))
     (folder / "torch/late.py").write_text("import os; SEEN = os.getenv('LATE')")
     (folder / "torch/upgraded.py").touch()
+    (folder / "torch/_dynamo.py").write_text("import os; LOADED_BY = os.getpid()")
     return folder
 
 
@@ -85,7 +93,8 @@ def jobs(tmp_path_factory, library):
         words = dict(COMMANDS)
         for index, (name, (options, before, after)) in enumerate(JOBS.items()):
             words[name] = [*options, cluster.write(f"train{index}.py", script(before, after))]
-        jobs = {name: WarmJob.submit(cluster, *words[name], library=library) for name in words}
+        shell = {"TOKEN": _SECRET}
+        jobs = {name: WarmJob.submit(cluster, *words[name], library=library, env=shell) for name in words}
         submitter = [sys.executable, cluster.write("submit.py", FUNCTION), library, orders_folder(cluster)]
         function = subprocess.check_output(submitter, cwd=cluster.project, env=cluster.env, text=True)
         yield jobs | {"function": WarmJob(cluster, function.strip())}
@@ -196,21 +205,33 @@ def test_a_library_that_changed_on_disk_is_loaded_afresh(jobs, library):
     assert "upgraded.py has changed" in job.attempt(2, having="why_cold")["why_cold"]
 
 
-def test_the_parent_loads_at_low_priority_and_a_restart_waits_for_it(jobs):
-    job = jobs["loading"]
+def test_the_parent_loads_at_low_priority_and_a_restart_waits_for_it(jobs, library):
+    job = WarmJob.submit(jobs["starved"].cluster, "--env", f"ON_IMPORT={_HOLD}", "train0.py", library=library)
     (parent,) = until(job.parents, "the parent")
     session = Path(f"/proc/{parent.pid}/autogroup")
     if session.exists():
         until(lambda: session.read_text().split()[-1] == "19", "its session to be niced")
-    assert parent.nice() == (19 if os.geteuid() == 0 else os.nice(0))
+    if os.geteuid() == 0:
+        until(lambda: parent.nice() == 19, "it to be niced")
     cold = job.facts(1)
 
     os.kill(cold["pid"], signal.SIGKILL)
     job.attempt(2, having="number")
-    (orders_folder(job.cluster) / "loading").touch()
+    until(lambda: parent.nice() == os.nice(0), "its usual priority")
+    (orders_folder(job.cluster) / f"loaded-{parent.pid}").touch()
 
     assert job.facts(2)["warm"]
     assert job.facts(2)["priority"] == cold["priority"]
+
+
+def test_a_parent_that_takes_long_gets_its_usual_priority_back(jobs):
+    (parent,) = until(jobs["starved"].parents, "the parent")
+    session = Path(f"/proc/{parent.pid}/autogroup")
+
+    until(lambda: parent.nice() == os.nice(0), "its usual priority")
+    until(lambda: not session.exists() or session.read_text().split()[-1] == "0", "its session's too")
+
+    assert jobs["starved"].forecasts() == []
 
 
 def test_a_variable_that_the_script_sets_before_importing_torch_is_honoured(jobs):
@@ -248,6 +269,8 @@ def test_a_module_that_reads_what_the_script_sets_later_is_left_to_the_ranks(job
         ("thread", "importing torch leaves a thread running"),
         ("reads rank", "importing torch reads RANK, which is not the same for every rank and attempt"),
         ("own code", "importing torch runs the job's own lockstep.py"),
+        ("process", "importing torch leaves a process running"),
+        ("copied", "the script copies a secret to HEADER before it imports torch"),
     ],
 )
 def test_when_in_doubt_it_starts_cold_and_says_why(jobs, name, why):
@@ -257,7 +280,38 @@ def test_when_in_doubt_it_starts_cold_and_says_why(jobs, name, why):
     assert not job.restart()["warm"]
     job.attempt(2, having="why_cold")
     assert f"Attempt 2 started cold: {why}." in job.cluster.gang("show", job.id).stdout
-    assert job.parents() == []
+    assert [p for p in job.processes() if p.environ()["GANG_RUN_DIR"].endswith("/warm")] == []
+
+
+def test_a_warm_rank_has_its_secret_which_stays_out_of_logs_and_files(jobs):
+    job = jobs["secret"]
+    jobs["copied"].forecast()
+
+    facts = restarted_warm(job)
+
+    assert (facts["more"], facts["environ"]["TOKEN"]) == (_SECRET[::-1], "***")
+    for path in job.cluster.nodes["n1"].data.rglob("*"):
+        with suppress(FileNotFoundError):
+            assert not (path.is_file() and _SECRET.encode() in path.read_bytes()), path
+
+
+def test_a_slow_module_that_the_script_imports_late_gets_a_new_parent(jobs):
+    job = jobs["optimizer"]
+    assert job.forecast() == "Restarts will be warm, with torch loaded."
+    late = """
+        import gangrun, torch._dynamo
+        print("its own" if torch._dynamo.LOADED_BY == os.getpid() else "the parent's")
+        while not time.sleep(0.2):
+            gangrun.should_stop()
+        """
+
+    job.order(1, late)
+
+    assert job.forecast(2) == "Restarts will be warm, with torch, torch._dynamo loaded."
+    assert len(job.parents()) == 1
+    job.restart()
+    job.order(2, late)
+    job.cluster.wait_for_lines(job.id, "the parent's", attempt=2)
 
 
 @pytest.mark.parametrize(
@@ -286,10 +340,12 @@ def test_the_parent_goes_when_the_job_leaves_the_node(jobs):
 def test_a_restarted_agent_adopts_warm_ranks_and_makes_a_new_parent(cluster, library):
     node = cluster.add_node("n1")
     job = WarmJob.submit(cluster, cluster.write("train.py", script()), library=library)
+    hung = WarmJob.submit(cluster, "--env", f"ON_IMPORT={_HOLD}", "train.py", library=library)
     rank = restarted_warm(job)["pid"]
+    until(hung.parents, "a parent that never finishes loading")
 
     node.kill()
-    until(lambda: not job.parents(), "the parent to go with its agent")
+    until(lambda: not (job.parents() or hung.parents()), "the parents to go with their agent")
     node.start()
 
     job.forecast(2)

@@ -60,7 +60,8 @@ def job(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("warm")) as cluster:
         cluster.add_node("n1")
         job = WarmJob.submit(cluster, "--procs", 2, cluster.write("train.py", SCRIPT), "a b", "--lr=1")
-        assert job.forecast() == "Restarts will be warm, with torch, numpy loaded."
+        ready = "Restarts will be warm, with torch, numpy, torch._dynamo loaded."
+        cluster.wait_for_job(job.id, lambda _: ready in job.forecasts(), "a parent")
         for attempt in (1, 2):
             job.facts(attempt, rank=1)
             job.restart(attempt)

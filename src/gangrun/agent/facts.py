@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -45,6 +45,22 @@ def _mem_bytes() -> int:
         words = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits)
+
+
+def spare_memory(cgroups: Iterable[Path]) -> int:
+    """What a process in these cgroups, or the agent's, could still take. Cached files would make way."""
+    amounts = [psutil.virtual_memory().available]
+    for folder in (*cgroups, *_own_cgroups("memory")):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
+        if limit and used and limit[0].isdigit():
+            words = _words(folder / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            cached = (
+                stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in ("active_file", "inactive_file")
+            )
+            amounts.append(int(limit[0]) - int(used[0]) + sum(map(int, cached)))
+    return min(amounts)
 
 
 def _own_cgroups(controller: str) -> Iterator[Path]:

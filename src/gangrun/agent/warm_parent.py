@@ -1,6 +1,8 @@
 """The agent's side of a warm parent. See `gangrun.worker.warm`."""
 
 import asyncio
+import os
+import signal
 import socket
 import subprocess
 from collections.abc import Sequence
@@ -12,6 +14,7 @@ from msgspec.structs import replace
 
 from gangrun.agent.keeper_link import HOME, MARKER, Plan, own_python, whom_to_become
 from gangrun.agent.threads import in_thread, reap_later
+from gangrun.agent.warm_priority import LowPriority
 from gangrun.worker.warm import variables
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from gangrun.keeper.warming import main; main()"
@@ -22,6 +25,7 @@ _LONGEST_VARIABLE = 120_000
 
 
 class _News(msgspec.Struct):
+    loading: bool = False
     loaded: list[str] = []
     forked: bool = False
     unfit: str | None = None
@@ -32,6 +36,7 @@ class WarmParent:
     def __init__(self, plan: Plan, folder: Path, cgroups: Sequence[Path]) -> None:
         self.plan, self._folder, self._cgroups = plan, folder, cgroups
         self._link: socket.socket | None = None
+        self._priority: LowPriority | None = None
         self._hurried = False
         self._answer: asyncio.Future[bool] | None = None
         self.settled = asyncio.Event()
@@ -55,6 +60,7 @@ class WarmParent:
     def hurry(self) -> None:
         """A restart waits for it, so it loads the rest at the usual priority."""
         self._hurried = True
+        self._end_low_priority()
         if self._link is not None:
             with suppress(OSError):
                 self._link.send(b"hurry")
@@ -74,6 +80,10 @@ class WarmParent:
             return False
         finally:
             self._answer = None
+
+    def _end_low_priority(self) -> None:
+        if self._priority is not None:
+            self._priority.end()
 
     async def _live(self) -> None:
         try:
@@ -113,19 +123,25 @@ class WarmParent:
                 self._link = ours
                 if self._hurried:
                     self.hurry()
-                return await self._listen(ours)
+                return await self._listen(ours, process.pid)
             finally:
                 self._link = None
-                process.kill()
+                if self._priority is not None:
+                    self._priority.close()
+                with suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)  # with whatever an import has started
                 reap_later(process)
 
-    async def _listen(self, link: socket.socket) -> _News:
+    async def _listen(self, link: socket.socket, pid: int) -> _News:
         with suppress(OSError, msgspec.DecodeError):
             while packet := await asyncio.get_running_loop().sock_recv(link, 1 << 16):
                 news = msgspec.json.decode(packet, type=_News)
                 if news.unfit is not None:
                     return news
-                if news.loaded:
+                if news.loading:
+                    self._priority = None if self._hurried else LowPriority(pid)
+                elif news.loaded:
+                    self._end_low_priority()
                     self.loaded = news.loaded
                     self.settled.set()
                 elif self._answer is not None and not self._answer.done():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gangrun.agent.facts import spare_memory
 from gangrun.agent.keeper_link import MARKER, Plan
 from gangrun.agent.warm_parent import WarmParent
 from gangrun.frameworks import launchers
@@ -18,13 +19,17 @@ from gangrun.model.spec import JobSpec
 from gangrun.worker.warm import variables
 
 _LOOK_S = 0.5
-_TRAINING_S = 5.0
-"""Ranks that have imported nothing for this long, and show signs of life, are taken to be training."""
-_SILENT_TRAINING_S = 30.0
+_LOOK_AGAIN_S = 2.0
+_CALLING_S, _PRINTING_S, _SILENT_S = 1.0, 5.0, 30.0
+"""Ranks are taken to be training once they have imported nothing for this long, by their signs of life."""
+_ROOM_BYTES = 1 << 30
+"""A parent takes up to half of it. Some engines kill the whole job if any of it runs out of memory."""
 _HURRY_S = 60.0
 _LINGER_S = 15.0
 """After an attempt: the next may yet come here, after a back-off."""
 _PYTHON = re.compile(r"python[0-9.]*t?")
+Activity = Callable[[], tuple[int, int]]
+"""Counts the ranks' calls of gangrun, and their output."""
 
 
 class Warmth:
@@ -36,6 +41,8 @@ class Warmth:
         self._cgroups: Sequence[Path] = ()
         self._plan: Plan | None = None
         self._forks = 0
+        self._libraries: set[str] = set()
+        """What the ranks had imported when the parent was started."""
         self._why_cold = "the job is new to the node"
         self._leaving: asyncio.TimerHandle | None = None
 
@@ -78,13 +85,14 @@ class Warmth:
             changes = (_change(self._parent.plan, plan) for plan in ranks)
             if (why := next(filter(None, changes), None)) is None:
                 return None
-        elif self._folder.exists() and not (self._folder / "torch").exists():
+        elif self._folder.exists() and "torch" not in self._imported():
             why = "it had not imported torch"
         why, self._why_cold = why or self._why_cold, "the attempt before was too short to prepare for it"
         self.close()
         shutil.rmtree(self._folder, ignore_errors=True)
         with suppress(OSError):
             self._folder.mkdir()
+            (self._folder / "secret-names").write_text("\n".join(spec.secrets))
         return why
 
     def adopt(self, cgroups: Sequence[Path], pid: int, run_folder: Path) -> None:
@@ -99,21 +107,33 @@ class Warmth:
                 if _runs_python(argv) and "PYTHONPATH" in env:
                     self._plan = Plan(name="", argv=argv, env=env, cwd=env["PWD"])
 
-    async def attend(self, activity: Callable[[], object], say: Callable[[str], None]) -> None:
-        """While the ranks run: starts a parent once they train. `activity` changes when they do anything."""
-        if self._plan is None or self._parent is not None or not self._folder.exists():
-            return
-        await self._until_training(activity)
-        if self.doubt():
-            return
-        parent = self._parent = WarmParent(self._plan, self._folder, self._cgroups)
+    async def attend(self, activity: Activity, say: Callable[[str], None]) -> None:
+        """While the ranks run: starts a parent once they train, and another if they take up a new library."""
+        while self._plan is not None and self._folder.exists():
+            if self._parent is not None and self._imported() == self._libraries:
+                await asyncio.sleep(_LOOK_AGAIN_S)
+                continue
+            await self._until_training(activity)
+            if self.doubt() or self._plan is None:
+                return
+            if not await self._load(self._plan, say):
+                say(f"Restarts will be cold: {self._why_cold}.")
+                return
+
+    async def _load(self, plan: Plan, say: Callable[[str], None]) -> bool:
+        if self._parent is None and spare_memory(self._cgroups) < _ROOM_BYTES:
+            self._why_cold = f"the job has less than {_ROOM_BYTES >> 30} GiB of memory to spare"
+            return False
+        self.close()
+        self._libraries = self._imported()
+        parent = self._parent = WarmParent(plan, self._folder, self._cgroups)
         await parent.settled.wait()
-        if parent.loaded:
-            left_out = "".join(f" Not {module}: {why}." for module, why in parent.left_out.items())
-            say(f"Restarts will be warm, with {', '.join(parent.loaded)} loaded.{left_out}")
-        else:
+        if not parent.loaded:
             self._note_end_of(parent)
-            say(f"Restarts will be cold: {self._why_cold}.")
+            return False
+        left_out = "".join(f" Not {module}: {why}." for module, why in parent.left_out.items())
+        say(f"Restarts will be warm, with {', '.join(parent.loaded)} loaded.{left_out}")
+        return True
 
     def doubt(self) -> str | None:
         """Why the job is to stay cold here. A warm rank may find that out after its start."""
@@ -134,20 +154,26 @@ class Warmth:
             self._parent.close()
             self._parent = None
 
-    async def _until_training(self, activity: Callable[[], object]) -> None:
+    async def _until_training(self, activity: Activity) -> None:
         noted, since, mark = 0, time.monotonic(), activity()
         while True:
             await asyncio.sleep(_LOOK_S)
-            size = self._size_of_notes()
+            size, now = self._size_of_notes(), activity()
+            patience_s = _CALLING_S if now[0] != mark[0] else _PRINTING_S if now != mark else _SILENT_S
             if size != noted or not size:
-                noted, since, mark = size, time.monotonic(), activity()
-            elif time.monotonic() - since >= (_SILENT_TRAINING_S if activity() == mark else _TRAINING_S):
+                noted, since, mark = size, time.monotonic(), now
+            elif time.monotonic() - since >= patience_s:
                 return
+
+    def _imported(self) -> set[str]:
+        with suppress(OSError):
+            return {path.name.removeprefix("uses-") for path in self._folder.glob("uses-*")}
+        return set()
 
     def _size_of_notes(self) -> int:
         """0 until a rank has imported torch."""
         with suppress(OSError):
-            if (self._folder / "torch").exists():
+            if "torch" in self._imported():
                 return sum(path.stat().st_size for path in self._folder.glob("imports-*"))
         return 0
 

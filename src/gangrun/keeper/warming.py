@@ -1,16 +1,22 @@
 """Starts a warm parent as the job's account, from a plan on standard input."""
 
+import ctypes
 import json
 import os
+import signal
 import sys
 
 from gangrun.keeper.becoming import become
+
+_PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
     """Started in the parent's folder, perhaps with whom to become."""
     if len(sys.argv) > 2:
         become(sys.argv[2])
+    # It goes with its agent even if an import hangs. Its forks do not inherit this.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     plan = json.load(sys.stdin)
     os.dup2(os.open(os.devnull, os.O_RDWR), 0)
     # Python looks only once at what its streams are, and a rank's are pipes. The parent reopens its log.

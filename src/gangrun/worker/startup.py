@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 _LENT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "packages")
 _PRELOADED = ("torch", "torchvision", "numpy", "scipy", "sklearn", "pandas")
 """What a warm parent may load. They take long, and do not care which rank imports them."""
+_SLOW = (*_PRELOADED, "torch._dynamo")
 _MUST_COME_FIRST = ("gevent.monkey", "eventlet", "comet_ml", "unsloth", "tensorflow", "jax")
 
 
@@ -85,6 +86,9 @@ class _Recorder:
         self._folder, self._notes, self._pid = folder, notes, os.getpid()
         self._variables, self._finders = dict(os.environ), sys.meta_path[:]
         self._builtins, self._import = builtins, builtins.__import__
+        with open(os.path.join(folder, "secret-names"), "rb") as file:
+            secrets = (os.environ.get(os.fsdecode(name)) for name in file.read().split())
+            self._secrets = [secret for secret in secrets if secret]
         self._binding = os.sched_getaffinity(0), sys.getdlopenflags()
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> None:
@@ -108,11 +112,15 @@ class _Recorder:
 
         before, now = self._variables, dict(os.environ)
         changes = {key: now.get(key) for key in {*before, *now} if before.get(key) != now.get(key)}
-        note = marshal.dumps((name, changes, [str(folder) for folder in sys.path], self._meddling()))
+        meddling = self._meddling()
+        for key, value in changes.items():
+            if value and any(secret in value for secret in self._secrets):  # it must stay off the disk
+                changes[key], meddling = "***", f"copies a secret to {key}"
+        note = marshal.dumps((name, changes, [str(folder) for folder in sys.path], meddling))
         with open(self._notes, "ab") as file:
             file.write(note)
-        if name == "torch":
-            open(os.path.join(self._folder, "torch"), "wb").close()
+        if name in _SLOW:
+            open(os.path.join(self._folder, "uses-" + name), "wb").close()
 
     def _meddling(self) -> str:
         from importlib.machinery import PathFinder
@@ -148,7 +156,7 @@ def _be_a_warm_parent() -> None:
         )
         sys.modules[spec.name] = module_from_spec(spec)
         _run_the_hidden_one()
-        __import__("_gangrun_warm.parent").parent.serve(_PRELOADED)
+        __import__("_gangrun_warm.parent").parent.serve(_PRELOADED, _SLOW)
     except BaseException:
         try:
             sys.excepthook(*sys.exc_info())

@@ -18,14 +18,14 @@ from typing import Any, Collection, NoReturn
 from . import hazards, loading, rank, script, variables
 from .appearance import Appearance
 from .curtain import Curtain
-from .priority import Background
+from .pacing import Pacer
 
 FORKS = "GANG_WARM_FORKS"
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def serve(libraries: Collection[str]) -> None:
-    """Returns only in a rank."""
+def serve(libraries: Collection[str], slow: Collection[str]) -> None:
+    """Returns only in a rank. The agent is told which of the `slow` modules are loaded."""
     orders = json.loads(os.environ.pop(variables.PARENT))
     del os.environ[variables.ROOM]
     agent, folder = socket.socket(fileno=orders["socket"]), os.environ["GANG_RUN_DIR"]
@@ -33,9 +33,10 @@ def serve(libraries: Collection[str]) -> None:
     _print_to(os.open(os.path.join(folder, "parent.log"), os.O_WRONLY | os.O_APPEND))
     appearance = Appearance()
     appearance.as_parent()
-    background = Background(agent)
+    _tell(agent, loading=True)
+    _adopt_orphans(True)  # so that no process that an import starts goes unseen
     try:
-        steps = loading.load(script.read_imports(folder), orders["skipped"], background.pause)
+        steps = loading.load(script.read_imports(folder), orders["skipped"], Pacer(agent).pause)
     except script.UnfitError as error:
         _tell(agent, unfit=str(error)[:500], module=error.module)
         os._exit(0)
@@ -44,8 +45,8 @@ def serve(libraries: Collection[str]) -> None:
     gc.collect()  # or each rank soon would, and copy every page as it went
     sys.stdout.flush()
     sys.stderr.flush()
-    background.end()
-    _tell(agent, loaded=[name for name in libraries if name in modules])
+    _adopt_orphans(False)
+    _tell(agent, loaded=[name for name in slow if name in modules])
 
     usual = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # its keepers need no reaping
     while True:
@@ -70,7 +71,7 @@ def serve(libraries: Collection[str]) -> None:
 def _fork_ranks(agent: socket.socket, request: dict[str, Any], listener: int, log: int) -> socket.socket:
     """Returns in each fork, with its link to the keeper."""
     os.setsid()
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _adopt_orphans(True)
     links: dict[int, int] = {}
     for _ in range(request["ranks"]):
         ours, theirs = socket.socketpair()
@@ -94,6 +95,10 @@ def _become_keeper(
     argv = [str(listener) if word is None else word for word in request["argv"]]
     _tell(agent, forked=True)  # Raises if the agent has given up waiting.
     os.execve(argv[0], argv, {**request["env"], FORKS: json.dumps(list(links.items()))})
+
+
+def _adopt_orphans(wanted: bool) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(wanted), 0, 0, 0)
 
 
 def _print_to(log: int) -> None:

@@ -1,0 +1,40 @@
+"""Loading without slowing the training, where the agent has not lowered the parent's priority."""
+
+from __future__ import annotations
+
+import os
+import resource
+import select
+import socket
+import time
+
+LOWEST_PRIORITY = 19
+_SLICE_S = 0.01
+_REST_FACTOR = 3
+
+
+class Pacer:
+    """Stops resting when the agent says anything: a restart is waiting, or the agent has gone."""
+
+    def __init__(self, agent: socket.socket) -> None:
+        self._agent = agent
+        self._hurried = False
+        self._mark = self._usage()
+
+    def pause(self) -> None:
+        """Rests whenever something else has wanted its core."""
+        ran_s, displaced = (now - then for now, then in zip(self._usage(), self._mark))
+        if ran_s < _SLICE_S:
+            return
+        resting = displaced and not self._hurried and os.nice(0) < LOWEST_PRIORITY
+        waiting = select.poll()
+        waiting.register(self._agent, select.POLLIN)
+        if waiting.poll(1000 * _REST_FACTOR * ran_s if resting else 0):
+            if not self._agent.recv(1024):
+                os._exit(0)
+            self._hurried = True
+        self._mark = self._usage()
+
+    @staticmethod
+    def _usage() -> tuple[float, int]:
+        return time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
