@@ -84,6 +84,8 @@ def everything(server, token):
 
     def job(job_id):
         view = user.call("GET", f"/v1/jobs/{job_id}")
+        if view["state"] == "queued":
+            del view["reason"]  # Worded afresh by each release.
         code = blobs.get_manifest(user, view["spec"]["snapshot"]).files if view["spec"]["snapshot"] else []
         results = user.call("GET", f"/v1/jobs/{job_id}/results")
         return {

@@ -26,7 +26,7 @@ class FolderStore(Store):
 
     def put(self, key: str, source: Path, entry: FileEntry, progress: Callable[[], None]) -> None:
         with disk_errors(f"write in the checkpoint store {self.root}"):
-            path = self.prepare(key)
+            path = self._prepare(key)
             with PartialFile(path.parent) as partial:
                 for chunk in read_chunks(source):
                     partial.write(chunk)
@@ -40,7 +40,7 @@ class FolderStore(Store):
         with disk_errors(f"read the checkpoint store {self.root}"):
             # A bare mount point passes for a store. The job's own folder, which is never pruned, tells.
             self._require(self.root / split_path(key)[0])
-            path = self.find(key)
+            path = self._find(key)
         receive(key, read_chunks(path), destination, entry)
 
     def prune(self, prune: Prune) -> None:
@@ -52,14 +52,14 @@ class FolderStore(Store):
                     with suppress(FileNotFoundError):
                         shutil.rmtree(saved)
 
-    def prepare(self, key: str) -> Path:
+    def _prepare(self, key: str) -> Path:
         """Where to write the key, with its folders made."""
         self._require(self.root)
         path = safe_path(self.root, key)
         make_folders(path.parent)
         return path
 
-    def find(self, key: str) -> Path:
+    def _find(self, key: str) -> Path:
         self._require(self.root)
         path = safe_path(self.root, key)
         if not path.is_file():
