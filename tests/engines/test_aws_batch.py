@@ -6,7 +6,7 @@ import signal
 import pytest
 from support.aws_batch import EXECUTION_ROLE, IMAGE, JOB_QUEUE, BatchStandIn
 from support.box import Box, BoxCluster
-from support.conformance import QUEUE, Conformance, Rig, _Tidy
+from support.conformance import QUEUE, Conformance, Eviction, Rig, _Tidy
 from support.flows import Flows
 
 pytestmark = [pytest.mark.hosts, pytest.mark.xdist_group("aws-batch")]
@@ -64,6 +64,10 @@ class BatchRig(Rig):
     def kill_node(self, name):
         self.node(name).signal(signal.SIGKILL)
 
+    def evict(self, name):
+        """As when someone terminates the job in Batch."""
+        self.node(name).job.terminated = True
+
     def hold(self):
         self.aws.holding = True
 
@@ -88,7 +92,7 @@ def rig(tmp_path_factory):
         yield BatchRig(cluster, aws)
 
 
-class TestConformance(Conformance):
+class TestConformance(Conformance, Eviction):
     pass
 
 

@@ -13,6 +13,7 @@ from support import images
 from support.box import Box, BoxCluster
 from support.cluster import GANG
 from support.conformance import Conformance, Eviction, Rig
+from support.indexed_job import IndexedJob
 from support.kubernetes_cluster import Kubernetes
 from support.waiting import until
 
@@ -187,3 +188,15 @@ class TestKubernetes(Conformance, Eviction):
         condition = {"type": "Unschedulable", "status": "True", "message": "1/3 tasks in gang unschedulable"}
         rig.kubernetes.call("PATCH", f"{POD_GROUPS}/{name}", {"status": {"conditions": [condition]}})
         rig.wait_for_reason(job, "Volcano: 1/3 tasks in gang unschedulable")
+
+
+def test_gang_launch_in_an_indexed_job_resumes_after_an_eviction_and_ends_on_its_verdict(rig, tmp_path):
+    with IndexedJob(rig.kubernetes, tmp_path, rig.settings["pod"]["spec"]) as job:
+        job.wait_for((job.code / "peers").exists, "the gang to start")
+        pods = dict(sorted(job.pods().items()))
+        peers = [peer.partition(":")[0] for peer in (job.code / "peers").read_text().split(",")]
+        assert peers == [pod["status"]["podIP"] for pod in pods.values()]
+
+        job.evict(list(pods)[1])
+        assert "exit code 7" in job.wait_for(job.failure, "the Job to fail")
+        assert (job.code / "resumed").read_text() == (job.code / "saved").read_text()
