@@ -164,6 +164,15 @@ def test_a_node_that_may_be_why_the_job_failed_is_exchanged():
     assert bench.attempt.nodes == [record.node_name(0), spare.node_name(0)]
 
 
+@pytest.mark.parametrize("expiring", [False, True])
+def test_ranks_that_the_engine_signals_along_with_their_agent_cost_no_retry(expiring):
+    bench = EngineBench()
+    name = bench.run(1, retries=0).node_name(0)
+    bench.handle(events.Heard(name, wire.Changed(FACTS, Health(leaving=True, expiring=expiring))))
+    bench.exit(0, ExitKind.SIGNAL, message="killed by SIGTERM")
+    assert (bench.job.state, bench.attempt.cause) == (JobState.QUEUED, None)
+
+
 def test_a_suspended_job_gives_its_nodes_back_once_they_have_delivered_its_logs():
     bench = EngineBench()
     record = bench.run(1)

@@ -101,6 +101,13 @@ class TestSlurm(Conformance, Eviction):
         rig.wait_until_nothing_is_left()
         assert rig.slurm.jobs("%T", states="all")[-2:] == ["COMPLETED", "COMPLETED"]
 
+    def test_a_gang_saves_when_preempted_where_slurm_warns_of_that(self, rig):
+        with rig.slurm.warning_before_preemption():
+            job = rig.start_loop("-N", 2, "--retries", 0, last_attempt=2)
+            rig.evict(rig.wait_for_checkpoint(job)["nodes"][1])
+            second = rig.cluster.wait_for_end(job)["attempts"][1]
+        assert rig.cluster.texts(job, attempt=1)[2:] == [f"stopped at step {second['resumed_step']}"] * 2
+
     def test_an_elastic_job_grows_and_gives_its_nodes_back_while_suspended(self, rig):
         cluster = rig.cluster
         other = rig.occupy("sleep 600", "--nodes=3")

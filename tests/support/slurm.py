@@ -3,7 +3,7 @@
 import os
 import shutil
 import signal
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -61,6 +61,19 @@ class Slurm:
         (self._folder / "slurm.conf").write_text("\n".join(lines) + "\n")
         (self._folder / "cgroup.conf").write_text(f"CgroupPlugin=cgroup/{version}\n")
         (self._folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
+
+    @contextmanager
+    def warning_before_preemption(self):
+        path = self._folder / "slurm.conf"
+        usual = path.read_text()
+        graceful = usual.replace("PartitionName=low", "PartitionName=low GraceTime=120")
+        path.write_text(f"{graceful}SlurmctldParameters=preempt_send_user_signal\n")
+        self.run("scontrol", "reconfigure")
+        try:
+            yield
+        finally:
+            path.write_text(usual)
+            self.run("scontrol", "reconfigure")
 
     def conf_with_another_key(self):
         """A slurm.conf whose commands are signed by a munge that the controller does not trust."""

@@ -10,6 +10,7 @@ from gangrun.model.units import format_duration
 from gangrun.model.wire import DropFolder, ExitKind, RunId
 
 _NETWORK_BACKOFF_S = 10.0
+_INTERRUPTIONS = (StopKind.PREEMPTED, StopKind.NODE_LEAVING)
 
 
 def end_attempt(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
@@ -25,7 +26,7 @@ def end_attempt(cluster: Cluster, scheduler: Scheduler, gang: Gang) -> None:
     stop = attempt.stop
     finished = sum(exited.exit.kind is ExitKind.OK for exited in gang.exits.values()) == gang.world_size
     # An engine may signal the ranks themselves, so how they ended says nothing.
-    evicted = attempt.engine is not None and stop is not None and stop.kind is StopKind.PREEMPTED
+    evicted = attempt.engine is not None and stop is not None and stop.kind in _INTERRUPTIONS
     if job.outcome is JobState.CANCELLED:
         attempt.reason = job.reason = "cancelled"
         attempt.cause = verdict.judge(gang) if attempt.broke else None
@@ -128,7 +129,7 @@ def _after_stop(cluster: Cluster, gang: Gang, stop: Stop) -> None:
     saved = job.resume_point
     last = f"; its last checkpoint is at step {saved.step}" if saved else ""
     cluster.note(job, f"Attempt {attempt.number} stopped{last}.")
-    interrupted = stop.kind in (StopKind.PREEMPTED, StopKind.NODE_LEAVING) and attempt.started_at is not None
+    interrupted = stop.kind in _INTERRUPTIONS and attempt.started_at is not None
     if interrupted and (giving_up := retries.charge_interruption(job)):
         _fail(job, Cause(kind=CauseKind.NODE, message=f"{giving_up}; last: {stop.message}"), giving_up)
 
