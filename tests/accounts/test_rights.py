@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import subprocess
 from functools import partial
 
 import pytest
 from accounts.callers import Person, ask, browser, job_token
 from server.harness import output, until
+from support.cluster import GANG, clean_environment
 from support.points import send_points
 
 from gangrun.model import wire
@@ -48,6 +50,18 @@ def test_a_job_submitted_for_a_user_has_no_administrators_rights_on_its_node(ser
         agent = server.agent()
         server.submit(user=user, queue=agent.name)
         assert agent.expect(wire.Prepare).submitter == wire.Submitter(user, may_be_root)
+
+
+def test_a_later_token_under_that_name_puts_nothing_into_a_job_that_may_be_root(server):
+    job, late = server.submit(user="late"), Person(server, "late")
+    late.call("POST", f"/jobs/{job}/hold")
+    with pytest.raises(DeniedError, match="may run as root"):
+        late.call("POST", f"/jobs/{job}/resume", {"secrets": {"LD_PRELOAD": "/tmp/mine.so"}})
+    env = clean_environment(GANG_SERVER=server.url, GANG_TOKEN=late.token)
+    done = subprocess.run(
+        [GANG, "exec", job, "--", "id"], env=env, capture_output=True, text=True, check=False
+    )
+    assert "may run as root" in done.stderr
 
 
 def test_an_array_and_its_members_are_their_users_alone(server):

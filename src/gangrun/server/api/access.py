@@ -45,6 +45,15 @@ def require_owner(caller: Caller, job: Job) -> None:
         )
 
 
+def require_no_gain(caller: Caller, job: Job) -> None:
+    """For what puts the caller's own commands or variables into a job."""
+    if job.by_admin and not caller.is_admin:
+        raise DeniedError(
+            f"An administrator submitted job {job.id}, so it may run as root: "
+            f"ask one, or make your own with `gang rerun {job.id}`."
+        )
+
+
 async def check_role(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
     roles = handler.opt.get("roles", (Role.ADMIN,))
     if None in roles:

@@ -23,7 +23,13 @@ from gangrun.model.errors import (
 from gangrun.model.exec import ANSWER_PATH, EXEC_PATH, Command, Failed
 from gangrun.model.job import Phase
 from gangrun.server.api import auditing
-from gangrun.server.api.access import FOR_AGENTS, FOR_USERS_AND_AGENTS, caller_of, require_owner
+from gangrun.server.api.access import (
+    FOR_AGENTS,
+    FOR_USERS_AND_AGENTS,
+    caller_of,
+    require_no_gain,
+    require_owner,
+)
 from gangrun.server.api.agent_rights import takes_part
 from gangrun.server.api.requests import services_of
 from gangrun.server.api.sockets import UNREADABLE, ClosedError, Socket, close, receive, send
@@ -76,8 +82,13 @@ async def _admit(socket: Socket, command: Command) -> None:
         return
     job = services.job(command.job)
     detail = f"{command.argv[0]} beside rank {command.rank}"  # Its arguments may hold secrets.
-    await auditing.record(socket.scope, services, "exec", job.id, detail, refused=not caller.owns(job))
-    require_owner(caller, job)
+    try:
+        require_owner(caller, job)
+        require_no_gain(caller, job)
+    except DeniedError:
+        await auditing.record(socket.scope, services, "exec", job.id, detail, refused=True)
+        raise
+    await auditing.record(socket.scope, services, "exec", job.id, detail)
 
 
 def _locate(socket: Socket, command: Command) -> tuple[str, wire.RunId]:

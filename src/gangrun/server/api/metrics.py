@@ -23,7 +23,7 @@ from gangrun.model.points import PointsAck, PointsChunk
 from gangrun.server.api.access import FOR_AGENTS, FOR_READERS, caller_of
 from gangrun.server.api.agent_rights import require_node
 from gangrun.server.api.auditing import UNAUDITED
-from gangrun.server.api.requests import Call, JobId, services_of
+from gangrun.server.api.requests import MAX_MESSAGE_BYTES, Call, JobId, services_of
 from gangrun.server.goodput import goodput
 from gangrun.server.metrics import intake, prometheus
 from gangrun.server.metrics.files import Span
@@ -39,7 +39,7 @@ _CHUNKS_A_SECOND = 100
 _WRITERS = ThreadPoolExecutor(2, thread_name_prefix="gang-points")
 
 
-@post("/agent/points", opt=FOR_AGENTS | UNAUDITED, status_code=200)
+@post("/agent/points", opt=FOR_AGENTS | UNAUDITED, status_code=200, request_max_body_size=MAX_MESSAGE_BYTES)
 async def take_points(request: Call) -> PointsAck:
     """The body is a `PointsChunk`, as MessagePack."""
     services = services_of(request)

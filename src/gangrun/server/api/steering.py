@@ -12,7 +12,7 @@ from gangrun.model.errors import ConflictError, GangError
 from gangrun.model.job import Job, JobState
 from gangrun.server import views
 from gangrun.server.api import allowances, auditing, secrets
-from gangrun.server.api.access import FOR_OWNER, caller_of
+from gangrun.server.api.access import FOR_OWNER, caller_of, require_no_gain
 from gangrun.server.api.requests import Call, JobId, services_of
 from gangrun.server.batch import Batch, no_such_job
 
@@ -52,6 +52,8 @@ async def resume(
     asked = data or ResumeRequest()
     time_s, sealed = asked.time_s, secrets.seal(services.vault, asked.secrets)
     auditing.describe(request, " ".join(f"--secret {name}" for name in sealed))
+    for member in services.find(job_id) if sealed else ():
+        require_no_gain(caller_of(request), member)
     stopped = (JobState.FAILED, JobState.CANCELLED)
     if job := next((job for job in services.find(job_id) if job.pause or job.state in stopped), None):
         allowances.check_queue(services.writer.core.cluster.policy, caller_of(request), job.spec.queue)
