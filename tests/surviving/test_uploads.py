@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from gangrun.agent import uploads
+from gangrun.model.spec import JobSpec
 from gangrun.model.wire import RunId
 from gangrun.worker.parts import PartFolders, PartName
 
@@ -25,7 +26,8 @@ def test_a_rename_that_a_full_disk_refuses_is_tried_again(tmp_path, monkeypatch,
 
     monkeypatch.setattr(Path, "rename", rename_after_a_warning)
     monkeypatch.setattr(uploads, "_RETRY_S", 0.01)
-    site, order = SimpleNamespace(online=asyncio.Event()), SimpleNamespace(run=RunId("1", "u", 1))
+    site = SimpleNamespace(online=asyncio.Event())
+    order = SimpleNamespace(run=RunId("1", "u", 1), spec=JobSpec(command=["true"]))
     sender = uploads.Uploads(site, order, tmp_path, [0] * 16, lambda: None, said.append)
     sender.finish()
 
