@@ -18,7 +18,7 @@ from gangrun.model.spec import ArraySpec, JobSpec
 from gangrun.sim.replay.fleet import Fleet
 
 _USERS = 200
-_TURNS = 600
+_TURNS = 300
 _SWEEP = 40
 _SIZES = {
     (1, 1): 40,

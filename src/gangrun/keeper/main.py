@@ -28,6 +28,8 @@ from gangrun.keeper.place import Container, Place
 _PR_SET_CHILD_SUBREAPER = 36
 _LEFTOVER_PATIENCE_S = 2.0
 _LOOK_AGAIN_S = 0.05
+_TELL_EVERY_S = 0.2
+"""Of new output. Sending each line by itself would wake the agent and the server at every training step."""
 _READ_BYTES = 1 << 16
 _CANNOT_RUN = 127
 _prctl = ctypes.CDLL(None).prctl
@@ -54,6 +56,7 @@ class Keeper:
         self._done = False
         self._changed = True
         self._saved = b""
+        self._untold, self._tell_at = False, 0.0
 
         self._agent: socket.socket | None = None
         self._inbox, self._outbox = b"", b""
@@ -72,8 +75,7 @@ class Keeper:
                     key.data(key.fd)
             childless = self._reap()
             self._tend(childless)
-            if self._spool.flush() and not self._outbox:
-                self._outbox = b"\n"
+            self._flush_output()
             saved = self._publish() if self._changed or self._done else False
             self._send()
             # With a full disk, stay until an agent has the status.
@@ -81,12 +83,20 @@ class Keeper:
                 self._beacon.say_farewell()
                 return
 
+    def _flush_output(self) -> None:
+        self._untold |= self._spool.flush()
+        if self._untold and time.monotonic() >= self._tell_at:
+            self._untold, self._tell_at = False, time.monotonic() + _TELL_EVERY_S
+            self._outbox = self._outbox or b"\n"
+
     def _timeout(self) -> float:
         if self._done:
             return 1.0
         if self._kill_at is not None or self._outbox or self._ranks_ended() or self._place.starting:
             return _LOOK_AGAIN_S
         due = [stream.due_at - time.monotonic() for stream in self._streams.values() if stream.due_at]
+        if self._untold:
+            due.append(self._tell_at - time.monotonic())
         return max(0.0, min([1.0 if self._spool.backlog else OOM_SAMPLE_S, *due]))
 
     def _ranks_ended(self) -> bool:

@@ -50,8 +50,11 @@ Prospects = dict[str, _Option]
 """By node: where a job could be made to fit. Kept between passes, so that only changes are looked at."""
 
 
-def survey(bid: Bid, first: Iterable[str] = ()) -> Prospects:
-    """Looks at the `first` nodes, and a bounded number of others."""
+def survey(bid: Bid, first: Iterable[str] = ()) -> tuple[Prospects, bool]:
+    """Looks at the `first` nodes, and a bounded number of others.
+
+    Also tells whether it stopped early, with enough room that costs no eviction.
+    """
     ask, board = bid.ask, bid.board
     victims = chain(board.ledger.borrowers, board.evictables.within_reach(bid.job.id, ask.user, ask.priority))
     # Room that is free, or will be, comes first: to miss any of it would be to evict needlessly.
@@ -64,7 +67,7 @@ def survey(bid: Bid, first: Iterable[str] = ()) -> Prospects:
     prospects: Prospects = {}
     machines, least_gpus = bid.pool.machines, ask.shape.least_gpus
     most = _SURVEYED if ask.within else ask.min_nodes + _CHOICE
-    seen = set(bid.shunned)
+    seen, costless = set(bid.shunned), 0
     for name in islice(names, 8 * (_SURVEYED + ask.min_nodes)):
         machine = machines.get(name)
         if machine is None or machine.softest[0] < least_gpus or name in seen or not machine.ready:
@@ -73,9 +76,12 @@ def survey(bid: Bid, first: Iterable[str] = ()) -> Prospects:
         if option := _option(bid, machine, evict=True):
             prospects[name] = option
             most += name in bid.reserved
+            costless += name not in bid.reserved and fits(option.need, option.room)
+            if costless == ask.min_nodes and not ask.within:
+                return prospects, True
         if len(prospects) >= most or len(seen) >= _SURVEYED + 2 * ask.min_nodes:
             break
-    return prospects
+    return prospects, False
 
 
 def revisit(bid: Bid, prospects: Prospects, changed: Iterable[str]) -> None:

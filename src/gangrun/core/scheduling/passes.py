@@ -171,7 +171,9 @@ class Pass:
         prospects = self.previous.prospects.get(terms)
         if prospects is None:
             held = self.previous.reservations.get(bid.job.id)
-            prospects = eviction.survey(bid, held.spots if held else ())
+            prospects, cut_short = eviction.survey(bid, held.spots if held else ())
+            if cut_short:  # too few to be worth keeping
+                return prospects
         else:
             eviction.revisit(bid, prospects, self._changes())
         self.outcome.prospects[terms] = prospects
