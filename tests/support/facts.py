@@ -1,5 +1,6 @@
 """For jobs in tests: all that a rank can tell about how it was started."""
 
+import gc
 import json
 import os
 import signal
@@ -21,6 +22,7 @@ def of_the_process():
     return {
         "argv": [sys.argv, sys.orig_argv, read("cmdline"), sys.executable, list(sys.flags), sys._xoptions],
         "main": [getattr(main, "__file__", None), main.__spec__ and main.__spec__.name, sorted(vars(main))],
+        "collector": [gc.isenabled(), gc.get_threshold()],
         "paths": [sys.path[:], os.getcwd()],
         "stack": [frame.f_code.co_name for frame in _frames()],
         "environ": dict(os.environ),

@@ -19,6 +19,10 @@ LOADED_BY, SETTING = os.getpid(), os.environ.get("TORCH_SETTING")
 default_generator = types.SimpleNamespace(seed=lambda: None)
 exec(os.environ.get("ON_IMPORT", ""))
 """
+_ALIKE = (
+    *("argv", "main", "paths", "stack", "collector", "signals"),
+    *("streams", "descriptors", "priority", "account"),
+)
 _PER_ATTEMPT = {
     *("GANG_ATTEMPT", "GANG_RUN_DIR", "GANG_PEERS", "MASTER_PORT", "PET_MASTER_PORT"),
     *("TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RESTART_COUNT"),
@@ -114,6 +118,6 @@ def assert_alike(cold, warm):
         assert warm[name].keys() == cold[name].keys()
         differing = {key for key in cold[name] if cold[name][key] != warm[name][key]}
         assert differing == _PER_ATTEMPT & cold[name].keys()
-    for name in "argv main paths stack signals streams descriptors priority account".split():  # noqa: SIM905
+    for name in _ALIKE:
         assert warm[name] == cold[name], name
     assert not warm["torch in sight"]

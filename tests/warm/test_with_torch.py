@@ -10,7 +10,7 @@ from support.warm import WarmJob, assert_alike
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("warm-torch")]
 
 SCRIPT = """
-import multiprocessing, os, random, sys, facts
+import multiprocessing, os, random, sys, time, facts
 
 class Pids:
     def __len__(self):
@@ -35,7 +35,11 @@ if __name__ == "__main__":
     random.seed(1), numpy.random.seed(1), torch.manual_seed(1)
     seeded = [random.random(), numpy.random.rand(), torch.rand(2).tolist()]
     batches = [[int(x) for x in batch] for batch in DataLoader(Pids(), num_workers=2, shuffle=True)]
+    rendezvous = sys.modules["torch.distributed.rendezvous"]
+    makers = [rendezvous._create_c10d_store.__module__]
+    time.sleep(0.3 if os.environ["RANK"] == "0" else 0)  # so that the other dials too early
     dist.init_process_group("gloo")
+    makers.append(rendezvous._create_c10d_store.__module__)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512))
     model(torch.ones(512, 512) * dist.get_rank()).sum().backward()
     with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -46,6 +50,7 @@ if __name__ == "__main__":
         seeded=seeded,
         batches=batches,
         spawned=spawned,
+        makers=makers,
         threads=torch.get_num_threads(),
         gradient=model.module.weight.grad.sum().item(),
         environ_later=[environ_with_torch, sorted(os.environ)],
@@ -106,6 +111,12 @@ def test_data_loaders_and_spawned_processes_work_alike(pair):
     assert warm == cold
     assert len({pid for _, pid, *_ in pair[1]["batches"]} - {pair[1]["pid"]}) == 2
     assert pair[1]["spawned"] == 42
+
+
+def test_only_the_first_store_of_a_warm_rank_is_waited_for(pair):
+    cold, warm = (rank["makers"] for rank in pair)
+    assert cold == ["torch.distributed.rendezvous"] * 2
+    assert warm == ["_gangrun_warm.meeting", "torch.distributed.rendezvous"]
 
 
 def test_gang_show_says_which_attempts_were_warm(job):

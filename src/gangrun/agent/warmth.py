@@ -121,13 +121,18 @@ class Warmth:
                 return
 
     async def _load(self, plan: Plan, say: Callable[[str], None]) -> bool:
+        """False if it is no use trying again."""
         if self._parent is None and spare_memory(self._cgroups) < _ROOM_BYTES:
             self._why_cold = f"the job has less than {_ROOM_BYTES >> 30} GiB of memory to spare"
             return False
         self.close()
         self._libraries = self._imported()
         parent = self._parent = WarmParent(plan, self._folder, self._cgroups)
-        await parent.settled.wait()
+        while not parent.settled.is_set():
+            if self._imported() != self._libraries:
+                return True
+            with suppress(TimeoutError):
+                await asyncio.wait_for(parent.settled.wait(), _LOOK_AGAIN_S)
         if not parent.loaded:
             self._note_end_of(parent)
             return False

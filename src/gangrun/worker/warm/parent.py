@@ -35,6 +35,8 @@ def serve(libraries: Collection[str], slow: Collection[str]) -> None:
     appearance.as_parent()
     _tell(agent, loading=True)
     _adopt_orphans(True)  # so that no process that an import starts goes unseen
+    collecting = gc.isenabled()
+    gc.disable()  # which saves a quarter of the time
     try:
         steps = loading.load(script.read_imports(folder), orders["skipped"], Pacer(agent).pause)
     except script.UnfitError as error:
@@ -43,6 +45,8 @@ def serve(libraries: Collection[str], slow: Collection[str]) -> None:
     modules = [name for step in steps for name in step.modules]
     stamps, curtain = hazards.Stamps(modules), Curtain(steps, libraries)
     gc.collect()  # or each rank soon would, and copy every page as it went
+    if collecting:
+        gc.enable()
     sys.stdout.flush()
     sys.stderr.flush()
     _adopt_orphans(False)

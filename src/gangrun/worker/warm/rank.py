@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from . import variables
+from . import meeting, variables
 from .appearance import Appearance
 from .curtain import Curtain
 
@@ -23,6 +23,7 @@ def become(keeper: socket.socket, folder: str, appearance: Appearance, curtain: 
     """Returns once the keeper has sent its plan, and exits if it sends none."""
     os.setsid()
     _reseed()
+    meeting.wait_for_the_store_once()
     data, outputs = receive(keeper)
     while part := keeper.recv(1 << 16):
         data += part

@@ -1,0 +1,43 @@
+"""A rank that dials torch's store before rank 0 listens would sleep for half a second, or a whole restart."""
+
+from __future__ import annotations
+
+import socket
+import sys
+import time
+from typing import Any
+
+_FIRST_PAUSE_S = 0.005
+_GROWTH = 1.15
+_PATIENCE_S = 2.0
+
+
+def wait_for_the_store_once() -> None:
+    module: Any = sys.modules.get("torch.distributed.rendezvous")
+    create = getattr(module, "_create_c10d_store", None)
+    if create is None:
+        return
+
+    def create_when_it_listens(*arguments: Any, **keywords: Any) -> Any:
+        module._create_c10d_store = create
+        if len(arguments) >= 3 and arguments[2] != 0:  # host, port, rank
+            _until_listening(*arguments[:2])
+        return create(*arguments, **keywords)
+
+    module._create_c10d_store = create_when_it_listens
+
+
+def _until_listening(host: Any, port: Any) -> None:
+    """Any other trouble is for torch to meet, and to report."""
+    pause_s, deadline = _FIRST_PAUSE_S, time.monotonic() + _PATIENCE_S
+    while time.monotonic() < deadline:
+        try:
+            with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+                probe.settimeout(_PATIENCE_S)
+                probe.connect((host, port))
+            return
+        except ConnectionRefusedError:
+            time.sleep(pause_s)
+            pause_s *= _GROWTH
+        except (OSError, OverflowError, TypeError):
+            return
