@@ -63,7 +63,7 @@ def events(daemon):
     return [line["event"] for line in lines if line.get("event") in ("leading", "standing_by", "deposed")]
 
 
-def test_a_ddp_job_loses_nothing_when_the_leader_freezes_and_its_successor_dies(postgres, tmp_path):
+def test_a_ddp_job_loses_nothing_when_the_leader_freezes_and_its_successor_dies(postgres, tmp_path, request):
     options = ["--db", postgres.new_database(), "--blobs", str(tmp_path / "shared"), "--log-format", "json"]
     with Cluster(tmp_path / "cluster", options) as cluster:
         first, data = cluster.server, cluster.root / "second"
@@ -79,6 +79,7 @@ def test_a_ddp_job_loses_nothing_when_the_leader_freezes_and_its_successor_dies(
         follower = subprocess.Popen(
             [GANG, "logs", job, "-f", "--rank", "1"], env=cluster.env, stdout=subprocess.PIPE, text=True
         )
+        request.addfinalizer(follower.kill)
 
         def wait_for_new_checkpoint():
             step = progress.stat().st_size
@@ -129,10 +130,12 @@ def test_a_standby_has_the_same_ca_tokens_and_data_and_says_when_it_is_ready(sta
     first.process.terminate()
     until(lambda: health(second) == [200, 200])
     assert everything(second, token) == before
-    check_secrets_open(second)
     assert (second.data / "agent.token").read_text() == (first.data / "agent.token").read_text()
     with pytest.raises(DeniedError):
         second.node.call("GET", "/v1/info")
+    second.agent_token = (second.data / "agent.token").read_text().strip()
+    second.node = Connection(second.url, second.agent_token)
+    check_secrets_open(second)
 
 
 def test_servers_that_share_a_folder_ride_out_a_crash_of_postgres(start_server, postgres, tmp_path):
