@@ -174,10 +174,11 @@ class KeeperLink:
         try:
             with suppress(OSError):
                 while (line := await reader.readline()).endswith(b"\n"):
-                    if line != b"\n":
+                    if line == b"\n":
+                        self._on_output()
+                    else:
                         self.status, self.heard = msgspec.json.decode(line, type=Status), True
                         self._announce()
-                    self._on_output()
         finally:
             writer.close()
         if not self.status.done:

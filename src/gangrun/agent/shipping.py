@@ -71,6 +71,9 @@ class Shipment:
             data = self._read(self.offset, spool.HEADER.size + spool.HEADER.unpack_from(data)[0])
         return data[: spool.whole_length(data)]
 
+    def ends_with(self, unsent: bytes) -> bool:
+        return self.offset is not None and not (unsent and self._read(self.offset + len(unsent), 1))
+
     def _read(self, offset: int, most: int) -> bytes:
         size = self.size()
         if offset >= size:
@@ -118,7 +121,7 @@ class Shipper:
 
     async def _ship_one(self, socket: ClientConnection, shipment: Shipment) -> bool:
         closing, frames = shipment.closing, shipment.unsent()
-        last = closing and shipment.offset is not None and not frames
+        last = closing and shipment.ends_with(frames)
         if shipment.offset is not None and not frames and not last:
             return False
         offset, node = shipment.offset or 0, self._site.settings.name
@@ -135,7 +138,7 @@ class Shipper:
         hopeless = (
             shipment.refused_since is not None and time.monotonic() - shipment.refused_since > _REFUSED_S
         )
-        if (last and ack.error is None and ack.offset >= offset) or (closing and hopeless):
+        if (last and ack.error is None and ack.offset >= offset + len(frames)) or (closing and hopeless):
             self._open.remove(shipment)
             shipment.arrived.set_result(not hopeless)
         return ack.error is None

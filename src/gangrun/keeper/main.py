@@ -87,7 +87,7 @@ class Keeper:
         self._untold |= self._spool.flush()
         if self._untold and time.monotonic() >= self._tell_at:
             self._untold, self._tell_at = False, time.monotonic() + _TELL_EVERY_S
-            self._outbox = self._outbox or b"\n"
+            self._outbox += b"\n"
 
     def _timeout(self) -> float:
         if self._done:
@@ -292,7 +292,7 @@ class Keeper:
         self._agent, _address = self._listener.accept()
         self._agent.setblocking(False)
         self._selector.register(self._agent, selectors.EVENT_READ, self._read_commands)
-        self._changed = True
+        self._changed, self._untold = True, bool(self._children)
 
     def _read_commands(self, _: int) -> None:
         if self._agent is None:

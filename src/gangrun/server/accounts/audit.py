@@ -4,16 +4,14 @@ import asyncio
 import logging
 
 import msgspec
-from sqlalchemy import func, or_, select
+from sqlalchemy import or_, select
 
 from gangrun.model.accounts import AuditEntry
 from gangrun.model.errors import GangError
 from gangrun.server.db import schema
 from gangrun.server.db.database import Database
-from gangrun.server.db.state import to_document
+from gangrun.server.db.state import append_audit, to_document
 
-_LAST_SERIAL = select(func.max(schema.audit.c.serial))
-_INSERT = schema.audit.insert()
 _log = logging.getLogger(__name__)
 
 
@@ -52,15 +50,8 @@ class AuditLog:
         entries, self._unwritten = self._unwritten, []
         if not entries:
             return
-        rows = [
-            {"time": entry.time, "user": entry.user, "target": entry.target, "document": to_document(entry)}
-            for entry in entries
-        ]
         try:
             with self._database.writing() as connection:
-                # Not the database's own counter, which a restored backup would find at zero.
-                last = connection.scalar(_LAST_SERIAL) or 0
-                numbered = [{"serial": serial, **row} for serial, row in enumerate(rows, last + 1)]
-                connection.execute(_INSERT, numbered)
+                append_audit(connection, entries)
         except GangError as error:
             _log.error("%s The audit log lacks: %s", error, " ".join(map(to_document, entries)))

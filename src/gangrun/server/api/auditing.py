@@ -8,6 +8,7 @@ from litestar.types import Scope
 
 from gangrun.model.accounts import AuditEntry
 from gangrun.server.accounts.caller import Caller
+from gangrun.server.batch import Batch
 from gangrun.server.services import Services
 
 UNAUDITED = {"audited": False}
@@ -30,21 +31,35 @@ async def record_request(scope: Scope, services: Services, status: int) -> None:
         or (status >= 300 and not refused)
     ):
         return
-    if handler.opt.get("audited", True):
-        detail, target = scope["state"].get("audit", ("", None))
-        named = " ".join(map(str, scope["path_params"].values()))
-        action = handler.handler_name.replace("_", " ")
-        await record(scope, services, action, named if target is None else target, detail, refused=refused)
+    if handler.opt.get("audited", True) and "audited" not in scope["state"]:
+        await record(scope, services, *_described(scope), refused=refused)
+
+
+def record_in(batch: Batch, scope: Scope, target: str) -> None:
+    """In the change's own commit, which spares a frequent request a second wait for the disk."""
+    action, _, detail = _described(scope)
+    batch.changes.audit.append(_entry(scope, action, target, detail, refused=False))
+    scope["state"]["audited"] = True
 
 
 async def record(
     scope: Scope, services: Services, action: str, target: str, detail: str = "", *, refused: bool = False
 ) -> None:
     """Strangers leave no entry, or anyone could fill the disk."""
-    caller: Caller | None = scope["state"]["caller"]
-    if caller is None:
-        return
-    entry = AuditEntry(
+    if scope["state"]["caller"] is not None:
+        await services.audit.record(_entry(scope, action, target, detail, refused=refused))
+
+
+def _described(scope: Scope) -> tuple[str, str, str]:
+    """The request's action, target and detail."""
+    detail, target = scope["state"].get("audit", ("", None))
+    named = " ".join(map(str, scope["path_params"].values()))
+    return scope["route_handler"].handler_name.replace("_", " "), named if target is None else target, detail
+
+
+def _entry(scope: Scope, action: str, target: str, detail: str, *, refused: bool) -> AuditEntry:
+    caller: Caller = scope["state"]["caller"]
+    return AuditEntry(
         time=time.time(),
         user=caller.user and _plain(caller.user),
         role=caller.role,
@@ -55,7 +70,6 @@ async def record(
         detail=_plain(detail if len(detail) <= _LONGEST_TEXT else f"{detail[:_LONGEST_TEXT]}..."),
         refused=refused,
     )
-    await services.audit.record(entry)
 
 
 def _plain(text: str) -> str:

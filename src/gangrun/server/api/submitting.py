@@ -90,7 +90,9 @@ async def _admit(request: Call, submission: Submission) -> Submitted:
             require_owner(caller, source)
         # An administrator's job may run as root, and its user may run commands in it.
         by_admin = caller.is_admin and not services.tokens.has_user(submission.user)
-        return batch.submit(submission, by_admin=by_admin)
+        submitted = batch.submit(submission, by_admin=by_admin)
+        auditing.record_in(batch, request.scope, submitted.id)
+        return submitted
 
     return await services.writer.run(enter)
 

@@ -7,9 +7,10 @@ from importlib import import_module
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, Executable, Table, delete, select
+from sqlalchemy import Connection, Executable, Table, delete, func, select
 
 from gangrun.core.effects import Stored
+from gangrun.model.accounts import AuditEntry
 from gangrun.model.allocation import Allocation
 from gangrun.model.api import Submitted
 from gangrun.model.job import Belonging, Job, JobState, Usage
@@ -19,6 +20,8 @@ from gangrun.server.db import schema
 from gangrun.server.db.database import Database
 
 _FAIR_SHARE_S = 14 * 86400
+_LAST_AUDITED = select(func.max(schema.audit.c.serial))
+_INSERT_AUDIT = schema.audit.insert()
 _BITS = {kind: 1 << index for index, kind in enumerate(Belonging)}
 
 
@@ -30,6 +33,7 @@ class Changes:
     usage: list[Usage] = field(default_factory=list)
     submissions: dict[tuple[str, str], Submitted] = field(default_factory=dict)
     """By user and key."""
+    audit: list[AuditEntry] = field(default_factory=list)
     policy: Policy | None = None
     last_serial: int | None = None
 
@@ -74,13 +78,25 @@ def save(database: Database, changes: Changes) -> None:
         for table, records in ((schema.nodes, changes.nodes), (schema.allocations, changes.allocations))
         if (names := [name for name, record in records.items() if record is None])
     }
-    if not removed and not any(rows.values()):
+    if not (removed or changes.audit or any(rows.values())):
         return
     with database.writing() as connection:
         for table, batch in rows.items():
             put(connection, table, batch)
         for table, names in removed.items():
             connection.execute(delete(table).where(table.c.name.in_(names)))
+        if changes.audit:
+            append_audit(connection, changes.audit)
+
+
+def append_audit(connection: Connection, entries: list[AuditEntry]) -> None:
+    # Not the database's own counter, which a restored backup would find at zero.
+    last = connection.scalar(_LAST_AUDITED) or 0
+    rows = [
+        {"serial": serial, "time": e.time, "user": e.user, "target": e.target, "document": to_document(e)}
+        for serial, e in enumerate(entries, last + 1)
+    ]
+    connection.execute(_INSERT_AUDIT, rows)
 
 
 def put(connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
