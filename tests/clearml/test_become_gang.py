@@ -37,7 +37,7 @@ if config["wait"]:
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     with ClearmlSite(tmp_path_factory.mktemp("clearml")) as running:
-        running.add_workers(2)
+        running.add_workers(2, CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL="1")
         yield running
 
 

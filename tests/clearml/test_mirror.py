@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 from support.clearml_site import ClearmlSite
+from support.cluster import GANG
 from support.waiting import until
 
 pytestmark = [pytest.mark.hosts, pytest.mark.heavy, pytest.mark.xdist_group("clearml-mirror")]
@@ -93,12 +94,13 @@ def test_a_job_is_one_task_with_all_ranks_and_nodes_even_when_throttled(site, cl
 
 def test_nothing_is_doubled_by_a_killed_server_or_a_lost_reply(site, cluster, tmp_path):
     clearml, before = site.clearml, len(site.clearml.api.created)
+    kills = []
 
     def kill_server_at(endpoint):
-        clearml.after[endpoint] = cluster.server.kill
+        clearml.after[endpoint] = lambda: kills.append(cluster.server.kill())
 
     def restart_server():
-        until(lambda: cluster.server.process.poll() is not None, "the server to be killed")
+        until(lambda: kills, "the server to be killed").clear()
         cluster.start_server()
 
     cluster.write("paced.py", PACED)
@@ -205,7 +207,7 @@ def test_a_failure_shows_its_cause_and_replayed_steps_replace_the_lost_ones(site
 def test_an_unmodified_script_joins_the_one_task_on_every_rank_and_attempt(site, cluster, tmp_path):
     script = """
         import argparse, os, sys, time
-        from clearml import OutputModel, Task
+        from clearml import OutputModel, StorageManager, Task
 
         task = Task.init(project_name="digits", task_name="my training", tags=["ddp"], output_uri=True)
         task.execute_remotely("gpus")
@@ -216,7 +218,6 @@ def test_an_unmodified_script_joins_the_one_task_on_every_rank_and_attempt(site,
         rank, logger, saved = int(os.environ["RANK"]), task.get_logger(), task.models["output"]
         first = int(open(saved[-1].get_local_copy()).read()) + 1 if saved else 0
         logger.report_text(f"task {task.id} starts at {first} with {args.lr}")
-        open(f"{args.gates}/read-{first}-{rank}", "w").close()
 
         def wait_for(gate):
             while not os.path.exists(f"{args.gates}/{gate}"):
@@ -229,15 +230,18 @@ def test_an_unmodified_script_joins_the_one_task_on_every_rank_and_attempt(site,
         if first == 0:
             wait_for("sent-0-1")
             if rank == 0:
-                with open("weights.txt", "w") as file:
-                    file.write("1")
-                OutputModel(task).update_weights("weights.txt")
-                task.flush(wait_for_uploads=True)
+                for step in "01":  # The first stays in this node's cache, under the second's address.
+                    with open("weights.txt", "w") as file:
+                        file.write(step)
+                    OutputModel(task).update_weights("weights.txt", auto_delete_file=False)
+                    task.flush(wait_for_uploads=True)
+                    StorageManager.get_local_copy(task.models["output"][-1].url)
                 OutputModel(task, name="never uploaded").id
                 sys.exit(3)
             time.sleep(600)
         if rank == 0:
             task.close()
+            print("closed")
         else:
             wait_for("go")
             logger.report_scalar("loss", "train", 14, 4)
@@ -247,8 +251,7 @@ def test_an_unmodified_script_joins_the_one_task_on_every_rank_and_attempt(site,
     job = cluster.submit(*options, "--gates", tmp_path)
     task = cluster.task_of(job)
     cluster.wait_for_lines(job, f"task {task} starts at 2 with 0.5", 2)
-    until(lambda: {p.environ().get("RANK") for p in cluster.nodes["n1"].job_processes()
-                   + cluster.nodes["n2"].job_processes()} - {None} == {"1"}, "rank 0 to exit")  # fmt: skip
+    cluster.wait_for_lines(job, "closed")
     assert site.clearml.task(task)["status"] == "in_progress"
     (tmp_path / "go").touch()
     site.wait_for_status(task, "completed")
@@ -289,3 +292,12 @@ def test_ranks_of_one_node_share_the_task_and_an_abort_callback_stores_a_model(s
     assert not cluster.notes(job, "The grace period is over")
     (model,) = site.clearml.task(task)["models"]["output"]
     assert site.clearml.api.models[model["model"]]["uri"].endswith("/last.txt")
+
+
+def test_a_launch_leaves_only_when_its_task_is_whole(site, tmp_path):
+    (tmp_path / "t.py").write_text("import gangrun; print('hello'); gangrun.log({'loss': 2}, step=0)")
+    words = ("launch", "-N", 1, "--name", "alone", "--clearml", "vision", "t.py")
+    site.box.run(GANG, *words, env=site.env, cwd=tmp_path)
+    (task,) = [task for task in site.clearml.tasks() if task["name"] == "alone"]
+    assert task["status"] == "completed" and "[rank 0] hello" in site.clearml.console(task["id"])
+    assert site.clearml.scalars(task["id"])["loss"]["mean"] == {0: 2}

@@ -37,8 +37,8 @@ class ClearmlSite:
     def cluster(self, name="cluster", **keywords):
         return ClearmlCluster(self.folder / name, self, **keywords)
 
-    def add_workers(self, amount):
-        """Each on a host of its own. They build no Python environment, since there is no package index."""
+    def add_workers(self, amount, **variables):
+        """Each on a host of its own, from which no package index can be reached."""
         for number in range(len(self.workers) + 1, len(self.workers) + 1 + amount):
             name = f"worker{number}"
             (home := self.folder / name).mkdir()
@@ -50,7 +50,7 @@ class ClearmlSite:
                 "OMP_NUM_THREADS": "1",
                 "CLEARML_WORKER_ID": name,
                 "CLEARML_AGENT_QUEUE_POLL_FREQ_SEC": "0.5",
-                "CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL": "1",
+                **variables,
             }
             argv = [
                 self.python,

@@ -47,6 +47,7 @@ def patch(clearml: Any) -> None:
         task = init(*call.args, **call.kwargs)
         if joining:
             _pass_over_unfinished_models(task)
+            _fetch_own_files_afresh(task)
             _choose_destination(task, asked.get("output_uri"))
             if _rank() == 0 and cls.running_locally():
                 _describe(task, asked, sys._getframe(1).f_code.co_filename)
@@ -77,9 +78,10 @@ def _forget_torchrun() -> None:
 
 def _leave_signals_alone() -> None:
     """The SDK's handlers swallow SIGTERM, and turn a segmentation fault into a hang."""
-    from clearml.utilities.process.exit_hooks import ExitHooks
+    with suppress(ImportError):  # An old one keeps them elsewhere.
+        from clearml.utilities.process.exit_hooks import ExitHooks
 
-    ExitHooks.register_signal_and_exception_hooks = lambda hooks: None
+        ExitHooks.register_signal_and_exception_hooks = lambda hooks: None
 
 
 def _find_task(task_type: Any) -> str:
@@ -151,6 +153,25 @@ def _pass_over_unfinished_models(task: Any) -> None:
 
     if unfinished:
         TaskModels._get_output_models = staticmethod(finished_outputs)
+
+
+def _fetch_own_files_afresh(task: Any) -> None:
+    """A model saved again keeps its address, so a node's cache would resume from an older one."""
+    from clearml import StorageManager
+
+    fetch = StorageManager.get_local_copy.__func__
+    signature = inspect.signature(fetch)
+
+    @functools.wraps(fetch)
+    def fetch_afresh(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        if task.id in str(call.arguments["remote_url"]):
+            # Even when forced, the SDK unpacks an archive only once in each cache.
+            cache = os.path.join(os.environ["GANG_RUN_DIR"], "clearml")
+            call.arguments.update(cache_context=cache, force_download=True)
+        return fetch(*call.args, **call.kwargs)
+
+    StorageManager.get_local_copy = classmethod(fetch_afresh)
 
 
 def _leave_editing_to_rank_0(task_type: Any) -> None:
