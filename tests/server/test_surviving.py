@@ -123,6 +123,9 @@ def test_a_full_disk_refuses_clearly_and_corrupts_nothing(small_disk, start_serv
     assert "free some space" in ack.error
     with pytest.raises(StorageError, match="free some space"):
         blobs.put_manifest(server.admin, Manifest(empty_folders=["new"]))
+    with pytest.raises(StorageError):
+        for most in range(1, 1000):  # SQLite first uses up the room that its journal already has.
+            server.admin.call("PUT", "/v1/policy", {"queues": {"gpu": {"max_nodes": most}}})
     for _ in range(3):
         with pytest.raises(StorageError, match="nothing was changed: free some space"):
             server.submit(name="refused")
