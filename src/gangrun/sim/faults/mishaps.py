@@ -33,7 +33,7 @@ def _agent_crash(site: Site, machine: Machine) -> None:
 
 def _node_crash(site: Site, machine: Machine) -> None:
     stage = site.stage
-    machine.gone = not machine.durable and stage.dice.random() < 0.6
+    machine.gone |= not machine.durable and stage.dice.random() < 0.6
     stage.tell(machine.name, f"FAULT: it crashes{', for good' if machine.gone else ''}")
     machine.crash(stage.span(1, 300))
     if stage.strikes("wiped disk", 0.15):

@@ -13,7 +13,7 @@ from gangrun.sim.faults.machine import Machine, Site
 from gangrun.sim.faults.people import People, make_policy
 from gangrun.sim.faults.platform import Platform
 from gangrun.sim.faults.server import Server
-from gangrun.sim.faults.stage import Stage
+from gangrun.sim.faults.stage import Action, Stage
 
 _CALM_S = 40_000.0
 """Ample for every job to run by itself, one after another."""
@@ -30,7 +30,11 @@ def simulate(seed: int, narrate: Callable[[str], object] | None = None, *, engin
     people = People(site)
     site.server.start()
     size = dice.randint(2, 6)
-    happenings = [(people.steer, 5), (people.administer, 4), (partial(mishaps.strike, site), 12)]
+    happenings: list[tuple[Action, int]] = [
+        (people.steer, 5),
+        (people.administer, 4),
+        (partial(mishaps.strike, site), 12),
+    ]
     platform = Platform(site, traits, size)
     if engine:
         site.engine, site.sure_nodes = True, size
