@@ -45,6 +45,9 @@ class Gangrun(Launcher):
 
     def stop(self):
         self.cluster.cancel_everything()
+        for attempt in self.cluster.job(self._job)["attempts"]:
+            if why := attempt.get("why_cold"):
+                print(f"  (attempt {attempt['number']} started cold: {why})", file=sys.stderr)
 
     def settle(self):
         wait(lambda: not self.cluster.get("/v1/jobs", state=["queued", "running"]), SET_UP_S)
