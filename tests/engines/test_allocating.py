@@ -187,6 +187,19 @@ def test_a_suspended_job_gives_its_nodes_back_once_they_have_delivered_its_logs(
     assert bench.sizes() == [1]
 
 
+def test_a_job_asks_only_while_its_window_is_open():
+    bench = EngineBench()
+    bench.submit(1, window="01:00-02:00 UTC")
+    assert bench.requests() == []
+    assert bench.why().startswith("waiting for its window")
+    bench.wait(3600)
+    assert bench.sizes() == [1]
+    bench.wait(3600)
+    assert bench.requests() == []
+    bench.wait(23 * 3600)
+    assert bench.sizes() == [1]
+
+
 def test_an_elastic_job_grows_into_what_comes_and_goes_on_without_what_is_taken():
     bench = EngineBench()
     bench.run(2, max_nodes=5)
