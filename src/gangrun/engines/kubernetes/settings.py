@@ -40,3 +40,9 @@ class KubernetesSettings(Struct, frozen=True, kw_only=True):
                 raise ValueError(
                     f"pod is a pod template, with the tables metadata and spec: try pod.spec.{key}."
                 )
+        for key in ("containers", "initContainers", "volumes"):
+            items = self.pod.get("spec", {}).get(key, [])
+            if not (isinstance(items, list) and all(isinstance(i, dict) and i.get("name") for i in items)):
+                raise ValueError(
+                    f"pod.spec.{key} is a list of tables: head each [[...pod.spec.{key}]], and give it a name."
+                )
