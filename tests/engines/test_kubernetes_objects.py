@@ -17,7 +17,9 @@ PAGE = Path(__file__).parents[2] / "docs/kubernetes.md"
 
 
 def engine_with(**settings):
-    return make_engine("k8s", EnginePolicy(kind="kubernetes", settings={"agent_image": "gangrun", **settings}))
+    return make_engine(
+        "k8s", EnginePolicy(kind="kubernetes", settings={"agent_image": "gangrun", **settings})
+    )
 
 
 def test_the_documented_policy_gives_the_documented_pod_and_a_missing_client_is_named(cluster, tmp_path):

@@ -9,6 +9,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import urllib3
+
 from support import images
 from support.waiting import need, until
 
@@ -29,6 +31,7 @@ class Kubernetes:
         self.certificate, self._key = self.folder / "api.crt", self.folder / "api.key"
         self.audit_log = self.folder / "audit.jsonl"
         self._daemons = {}
+        self._pool = urllib3.PoolManager(ca_certs=self.certificate, timeout=60, retries=False)
         self._token = secrets.token_hex()
         self.admin = self.write_config("admin", self._token)
 
@@ -59,20 +62,13 @@ class Kubernetes:
 
     def call(self, method, path, body=None):
         """As the administrator. Much cheaper than kubectl."""
-        import ssl
-        from http.client import HTTPSConnection
-
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": kind}
-        trust = ssl.create_default_context(cafile=self.certificate)
-        connection = HTTPSConnection(self.box.address, 6443, context=trust, timeout=60)
-        try:
-            with self.box.network():
-                connection.request(method, path, None if body is None else json.dumps(body), headers)
-            response = connection.getresponse()
-            text = response.read().decode()
-        finally:
-            connection.close()
+        with self.box.network():
+            response = self._pool.request(
+                method, self.url + path, body=None if body is None else json.dumps(body), headers=headers
+            )
+        text = response.data.decode()
         assert response.status < 300, text
         return json.loads(text) if text.startswith("{") else text
 
@@ -188,9 +184,9 @@ class Kubernetes:
         def holds():
             for daemon in self._daemons.values():
                 assert daemon.process.poll() is None, daemon.log[-3000:]
-            with suppress(OSError, AssertionError, KeyError):
+            with suppress(urllib3.exceptions.HTTPError, AssertionError, KeyError):
                 return condition()
-            time.sleep(0.3)  # each try costs the API server a handshake
+            time.sleep(0.3)
             return None
 
         until(holds, lambda: f"{name}:\n{self._daemons[name].log[-3000:]}")

@@ -62,7 +62,7 @@ class Api:
 
     def items(self, version: str, resource: str, **selectors: str) -> Iterator[dict[str, Any]]:
         while True:
-            page = self.call("GET", self.path(version, resource), limit=str(_PAGE), **selectors)
+            page = self.call("GET", self.path(version, resource), None, limit=str(_PAGE), **selectors)
             yield from page["items"]
             if not (more := page["metadata"].get("continue")):
                 return

@@ -54,7 +54,7 @@ def _of_pod(job: Object, pod: Object) -> NodeReport:
     if not taken and pod["metadata"].get("deletionTimestamp"):
         taken = "its Job was suspended" if job["spec"].get("suspend") else "its pod was deleted"
     containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-    agent = next((container["state"] for container in containers if container["name"] == AGENT), {})
+    agent: Object = next((each["state"] for each in containers if each["name"] == AGENT), {})
     if "terminated" in agent or status.get("phase") in ("Succeeded", "Failed"):
         # A pod that outgrew its own disk is "evicted" too, but would be again.
         return NodeReport(NodeState.ENDED, taken or words(status) or _exit(containers), preempted=bool(taken))

@@ -44,5 +44,5 @@ class KubernetesSettings(Struct, frozen=True, kw_only=True):
             items = self.pod.get("spec", {}).get(key, [])
             if not (isinstance(items, list) and all(isinstance(i, dict) and i.get("name") for i in items)):
                 raise ValueError(
-                    f"pod.spec.{key} is a list of tables: head each [[...pod.spec.{key}]], and give it a name."
+                    f"pod.spec.{key} is a list of tables: give each a [[...pod.spec.{key}]] and a name."
                 )
