@@ -6,7 +6,7 @@ import subprocess
 from functools import partial
 
 import pytest
-from accounts.callers import Person, ask, browser, job_token
+from accounts.callers import Person, ask, bearer, browser, job_token
 from server.harness import output, until
 from support.cluster import GANG, clean_environment
 from support.points import send_points
@@ -62,6 +62,17 @@ def test_a_later_token_under_that_name_puts_nothing_into_a_job_that_may_be_root(
         [GANG, "exec", job, "--", "id"], env=env, capture_output=True, text=True, check=False
     )
     assert "may run as root" in done.stderr
+
+
+def test_a_read_only_token_hears_which_token_it_would_take(server):
+    job, token = server.submit(), server.token("rita", "read-only")["token"]
+    assert b"for a user's token" in ask(server, "POST", f"/v1/jobs/{job}/hold", bearer(token))[1]
+    assert b"Only an administrator" in ask(server, "GET", "/v1/audit", bearer(token))[1]
+    env = clean_environment(GANG_SERVER=server.url, GANG_TOKEN=token)
+    done = subprocess.run(
+        [GANG, "exec", job, "--", "id"], env=env, capture_output=True, text=True, check=False
+    )
+    assert "token is read-only" in done.stderr
 
 
 def test_an_array_and_its_members_are_their_users_alone(server):

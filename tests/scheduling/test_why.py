@@ -34,6 +34,12 @@ def test_the_brief_reason_is_the_full_ones():
         assert rig.fleet.core.explain(rig.jobs[job], rig.now, brief=True).reason == rig.why(job).reason
 
 
+def test_a_job_in_an_empty_queue_hears_where_the_nodes_are():
+    rig = Rig()
+    rig.add_node(queues=["gpu"])
+    assert "joined queue default (there are nodes in gpu)" in rig.why_text(rig.submit())
+
+
 def test_a_job_that_fits_nowhere_hears_what_is_missing():
     rig = Rig()
     assert "no node has joined" in rig.why_text(rig.submit())

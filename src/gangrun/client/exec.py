@@ -6,11 +6,13 @@ import threading
 from contextlib import suppress
 
 import msgspec
-from websockets.exceptions import WebSocketException
+from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from gangrun.model import exec as protocol
-from gangrun.model.errors import GangError, InvalidError, UnreachableError
+from gangrun.model.accounts import Role
+from gangrun.model.api import ServerInfo
+from gangrun.model.errors import DeniedError, GangError, InvalidError, UnreachableError
 from gangrun.model.exec import Command, Data, Ended, Failed, Taken
 from gangrun.transport.connection import SOCKET_OPTIONS, Connection
 
@@ -29,6 +31,11 @@ def run_beside(connection: Connection, command: Command) -> int:
         # The window bounds the queue.
         link = connect(url, ssl=tls, additional_headers=headers, max_queue=None, **SOCKET_OPTIONS)
     except (OSError, WebSocketException) as error:
+        # A refused handshake carries no reason.
+        if isinstance(error, InvalidStatus) and _is_read_only(connection):
+            raise DeniedError(
+                "This token is read-only, and only a job's user or an administrator may run commands in it."
+            ) from None
         raise UnreachableError(
             f"Cannot open a WebSocket to {connection.url} ({error}): "
             "let any proxy pass WebSockets, and check that the server is this release."
@@ -39,6 +46,10 @@ def run_beside(connection: Connection, command: Command) -> int:
     raise UnreachableError(
         "Lost the connection to the server or the node, which ends the command: the job is unaffected."
     )
+
+
+def _is_read_only(connection: Connection) -> bool:
+    return connection.call("GET", "/v1/info", into=ServerInfo).role == Role.READ_ONLY
 
 
 def _converse(link: ClientConnection) -> int:

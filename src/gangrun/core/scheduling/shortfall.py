@@ -41,7 +41,9 @@ def shortfall(cluster: Cluster, spec: JobSpec) -> str:
     shape, queue = Shape.of(spec), f"queue {spec.queue}"
     nodes = [node for node in cluster.nodes.values() if spec.queue in queues_of(node.record.facts)]
     if not nodes:
-        return f"no node has joined {queue}"
+        others = sorted({name for node in cluster.nodes.values() for name in queues_of(node.record.facts)})
+        there = f" (there are nodes in {', '.join(others[:5])})" if others else ""
+        return f"no node has joined {queue}{there}"
     labelled = [node for node in nodes if matches(node.record.facts.labels, shape.require)]
     if not labelled:
         labels = [node.record.facts.labels for node in nodes]

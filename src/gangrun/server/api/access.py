@@ -62,6 +62,8 @@ async def check_role(connection: ASGIConnection[Any, Any, Any, Any], handler: Ba
     if caller.role not in roles:
         if roles == FOR_AGENTS["roles"]:
             raise DeniedError("Only agents may do this, and the token is a person's: use agent.token.")
+        if caller.role is Role.READ_ONLY and Role.USER not in roles:
+            raise DeniedError("Only an administrator may do this, and the token is read-only: ask one.")
         raise DeniedError(_REFUSALS[caller.role])
     if handler.opt.get("owner") and not caller.is_admin:
         job_id = connection.path_params["job_id"]
