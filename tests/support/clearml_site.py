@@ -13,6 +13,8 @@ from support.environments import python_with
 from support.waiting import until
 
 QUEUE = "gpus"
+_PATIENCE_S = 480
+"""A task may wait for another gang, and each worker starts several Pythons in turn."""
 
 
 class ClearmlSite:
@@ -49,7 +51,7 @@ class ClearmlSite:
                 "SHELL": "/bin/bash",
                 "OMP_NUM_THREADS": "1",
                 "CLEARML_WORKER_ID": name,
-                "CLEARML_AGENT_QUEUE_POLL_FREQ_SEC": "0.5",
+                "CLEARML_AGENT_QUEUE_POLL_FREQ_SEC": "1",
                 **variables,
             }
             argv = [
@@ -89,12 +91,13 @@ class ClearmlSite:
             console = "\n".join(self.clearml.console(task)[-50:])
             return f"a task that is {self.clearml.task(task)['status']} to be {status}:\n{console}"
 
-        until(lambda: self.clearml.task(task)["status"] == status, describe, 240)
+        until(lambda: self.clearml.task(task)["status"] == status, describe, _PATIENCE_S)
 
     def wait_for_line(self, task, text):
         until(
             lambda: any(text in line for line in self.clearml.console(task)),
             lambda: f"{text!r} in the console:\n" + "\n".join(self.clearml.console(task)[-50:]),
+            _PATIENCE_S,
         )
 
 

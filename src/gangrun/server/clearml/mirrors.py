@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from gangrun.core import events
 from gangrun.engines.clearml import status
-from gangrun.engines.clearml.api import Api
+from gangrun.engines.clearml.api import Api, Document
 from gangrun.engines.interface import ThrottledError
 from gangrun.model.errors import DeniedError, GangError, NotFoundError, UnreachableError
 from gangrun.model.job import Job, JobState
@@ -137,7 +137,8 @@ class Mirrors:
         for first in range(0, len(watched), _TASKS_A_CALL):
             some = watched[first : first + _TASKS_A_CALL]
             asking = self._api.tasks(status.FIELDS, id=[mirror.task for *_, mirror in some])
-            tasks = {task["id"]: task for task in await _aside(partial(list, asking))}
+            found: list[Document] = await _aside(partial(list, asking))
+            tasks = {task["id"]: task for task in found}
             for job, entry, mirror in some:
                 if (task := tasks.get(mirror.task)) is None or task["status"] == "published":
                     self._abandon(job, entry, f"Its task has been {'published' if task else 'deleted'}.")
