@@ -91,10 +91,10 @@ class Run:
             with closing(take()) as samples:
                 for measure, value in samples:
                     untaken = [other for other in untaken if other != measure]
-                    self._recorder.add(measure, who, value, busy=busy)
-                    _say(
-                        f"{measure}, {who}: {table.figure(value, (MEASURES | SCALE_MEASURES)[measure].unit)}"
-                    )
+                    failure = "no recovery" if value is None else None
+                    self._recorder.add(measure, who, value, failure=failure, busy=busy)
+                    unit = (MEASURES | SCALE_MEASURES)[measure].unit
+                    _say(f"{measure}, {who}: {failure or table.figure(value, unit)}")
         except TooSlowError as error:
             _say(f"{name}, {who}: {error}")
             for measure in untaken or trial.measures or [name]:

@@ -6,7 +6,7 @@ import time
 from itertools import cycle
 
 from benchmarks.launchers.base import GANG_SIZE, SET_UP_S
-from benchmarks.marks import Marks, wait
+from benchmarks.marks import Marks, TooSlowError, wait
 from benchmarks.trials.turns import turns
 
 _CHECKPOINT_EVERY = 25
@@ -51,9 +51,12 @@ class Training:
     def kill_worker(self, limit_s):
         """Returns how long it took to the next step."""
         rank = next(self._victims)
-        victim = [mark for mark in self.marks.of("start") if int(mark.more[0]) == rank][-1]
-        if victim.pid not in {process.pid for process in self.launcher.processes_on(victim.more[1])}:
-            raise RuntimeError(f"Rank {rank} has died by itself.")
+
+        def living():  # a gang may be restarting by itself
+            newest = [mark for mark in self.marks.of("start") if int(mark.more[0]) == rank][-1]
+            return newest.pid in {p.pid for p in self.launcher.processes_on(newest.more[1])} and newest
+
+        victim = wait(living, limit_s)
         moment = time.time()
         os.kill(victim.pid, signal.SIGKILL)
         return self.next_step(moment, GANG_SIZE, limit_s) - moment
@@ -101,8 +104,12 @@ def goodput(launcher, options):
         fault_at = training.first_step + _FAULT_EVERY_S / 2
         while fault_at < end:
             time.sleep(max(0, fault_at - time.time()))
-            yield "worker", training.kill_worker(options.limit)
-            fault_at += _FAULT_EVERY_S
+            try:
+                yield "worker", training.kill_worker(max(end - time.time(), _FAULT_EVERY_S))
+            except TooSlowError:
+                yield "worker", None
+            while fault_at < time.time():  # a fault that falls in a recovery is left out
+                fault_at += _FAULT_EVERY_S
         time.sleep(max(0, end - time.time()))
         # A step that was taken again counts once, and time inside a checkpoint belongs to no step.
         kept = {
