@@ -3,6 +3,8 @@
 import time
 from contextlib import suppress
 
+import psutil
+
 _SCHEDULER_CLOCK = 2
 
 
@@ -12,4 +14,12 @@ def cpu_seconds(processes):
     for process in processes:
         with suppress(OSError):
             total += time.clock_gettime(~process.pid << 3 | _SCHEDULER_CLOCK)
+    return total
+
+
+def pss_bytes(processes):
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
     return total

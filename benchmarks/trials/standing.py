@@ -4,7 +4,7 @@ import time
 
 from benchmarks.launchers.base import HEAD
 from benchmarks.marks import Marks
-from benchmarks.meters import cpu_seconds
+from benchmarks.meters import cpu_seconds, pss_bytes
 from benchmarks.trials.turns import turns
 
 
@@ -25,9 +25,10 @@ def idle(launcher, options):
     launcher.settle()
     time.sleep(options.idle_time / 2)
     places = [("head", launcher.daemons(HEAD)), *(("node", launcher.daemons(n)) for n in launcher.nodes)]
-    before = [cpu_seconds(processes) for _, processes in places]
+    before = {process: cpu_seconds([process]) for _, processes in places for process in processes}
     span = options.idle_time
     time.sleep(span)
-    for (place, processes), earlier in zip(places, before, strict=True):
-        yield f"{place} cpu", (cpu_seconds(processes) - earlier) / span
-        yield f"{place} memory", sum(process.memory_full_info().pss for process in processes)
+    used = {process: max(0, cpu_seconds([process]) - earlier) for process, earlier in before.items()}
+    for place, processes in places:
+        yield f"{place} cpu", sum(map(used.get, processes)) / span
+        yield f"{place} memory", pss_bytes(processes)
