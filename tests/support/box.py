@@ -211,6 +211,10 @@ class Box(_Place):
             if "cpuset" in controllers.split(","):  # a new one is empty, and takes no process
                 for setting in ("cpuset.cpus", "cpuset.mems"):
                     (parent / name / setting).write_text((parent / setting).read_text())
+            # As usual, all that is in it would weigh as much as one process outside, and starve under load.
+            for setting, weight in (("cpu.shares", 4096), ("cpu.weight", 400)):
+                if (parent / name / setting).exists():
+                    (parent / name / setting).write_text(str(weight))
             yield parent / name
 
     def host(self, name):
