@@ -83,12 +83,12 @@ def test_the_stop_signal_reaches_the_trainer_behind_a_shell_and_figures_are_its_
             sys.exit(f"stopped, with the loader {'alive' if loader.poll() is None else 'dead'}")
         signal.signal(signal.SIGUSR1, stop)
         gangrun.log({"loss": 0.5}, step=1)
-        print("waiting", os.environ["FROM_THE_IMAGE"])
+        print("waiting", os.environ["FROM_THE_IMAGE"], os.environ["OMP_NUM_THREADS"])
         time.sleep(600)
     """
     command = f"python {yard.write('train.py', script)}; true"
-    job = yard.submit(*yard.with_python(), "--signal", "USR1", "sh", "-c", command)
-    yard.wait_for_lines(job, "waiting yes")
+    job = yard.submit(*yard.with_python(), "--cpus", 2, "--signal", "USR1", "sh", "-c", command)
+    yard.wait_for_lines(job, "waiting yes 2")
     assert until(
         lambda: yard.gang("metrics", job, "loss", "--json", check=False).stdout.count("0.5"), "a point"
     )

@@ -120,13 +120,13 @@ class TestKubernetes(Conformance, Eviction):
         rig.configure(volumes={"/data": {"hostPath": {"path": str(tmp_path)}}})
         script = """
             echo "$FROM_THE_IMAGE $(cat /in/words) $(touch /in/new 2>&1 | grep -o Read-only)"
-            echo "$1"; ls /var/run/secrets 2> /dev/null; echo "${GANG_TOKEN:-no token}"
+            echo "$1 $OMP_NUM_THREADS"; ls /var/run/secrets 2> /dev/null; echo "${GANG_TOKEN:-no token}"
             dd if=/dev/zero of=/dev/shm/batch bs=1M count=80 2> /dev/null
         """
         options = ("--image", images.WITH_PYTHON, "--mount", "/data/set:/in:ro", "--mem", "1G")
         job = rig.submit(*options, "sh", rig.cluster.write("job.sh", script), "$(GANG_TOKEN)")
         rig.cluster.wait_for_end(job)
-        assert rig.cluster.texts(job) == ["yes the data Read-only", "$(GANG_TOKEN)", "no token"]
+        assert rig.cluster.texts(job) == ["yes the data Read-only", "$(GANG_TOKEN) 1", "no token"]
 
     def test_what_keeps_pods_from_starting_is_said_and_the_job_runs_once_it_is_mended(self, rig):
         kubernetes = rig.kubernetes

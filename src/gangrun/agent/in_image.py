@@ -77,6 +77,8 @@ class InImage(Workplace):
             name = _name_of(home.stat().st_uid)
             env |= {"HOME": str(home), "USER": name, "LOGNAME": name}
             variables.prepend(env, "PATH", str(home / ".local/bin"))
+        if order.grant.procs == 1:  # or it would start a thread for each core, and be throttled
+            env.setdefault("OMP_NUM_THREADS", str(max(1, order.grant.millicpus // 1000)))
         inherited = self._site.inherited(self._spec)
         return env | {name: value for name, value in inherited.items() if name.startswith(_SITE_SETTINGS)}
 

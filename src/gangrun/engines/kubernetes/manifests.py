@@ -73,7 +73,7 @@ def _template(request: Request, settings: KubernetesSettings) -> Object:
         "image": spec.image or settings.agent_image,
         "command": [_literal(word) for word in request.command]
         + ["--data", _DATA] * ("--data" not in request.command),
-        "env": _variables(request),
+        "env": _variables(request, settings),
         "resources": resources,
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -111,8 +111,11 @@ def _template(request: Request, settings: KubernetesSettings) -> Object:
     return template
 
 
-def _variables(request: Request) -> list[Object]:
+def _variables(request: Request, settings: KubernetesSettings) -> list[Object]:
     env = dict(request.env)
+    if (request.spec.procs or request.gpus or 1) == 1:
+        # Or it would start a thread for each core of the machine. Several ranks get one thread each anyway.
+        env["OMP_NUM_THREADS"] = str(max(1, int(_cpus(request, settings))))
     if not request.gpus:
         env["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA's images ask for all
     plain: list[Object] = [{"name": name, "value": _literal(value)} for name, value in env.items()]
@@ -122,14 +125,22 @@ def _variables(request: Request) -> list[Object]:
     ]
 
 
-def _resources(request: Request, settings: KubernetesSettings) -> dict[str, dict[str, str]]:
+def _gpus(request: Request) -> int:
     if request.gpus == "all":
         raise InvalidError("Kubernetes gives a pod a fixed number of GPUs: write --gpus N, not --gpus all.")
-    cpus = request.cpus or request.gpus * settings.cpus_per_gpu
-    limits = {settings.gpu_resource: str(request.gpus)} if request.gpus else {}
-    if memory := request.mem_bytes or request.gpus * (settings.mem_per_gpu_bytes or 0):
+    return request.gpus
+
+
+def _cpus(request: Request, settings: KubernetesSettings) -> float:
+    return request.cpus or _gpus(request) * settings.cpus_per_gpu
+
+
+def _resources(request: Request, settings: KubernetesSettings) -> dict[str, dict[str, str]]:
+    gpus, millicpus = _gpus(request), math.ceil(1000 * _cpus(request, settings))
+    limits = {settings.gpu_resource: str(gpus)} if gpus else {}
+    if memory := request.mem_bytes or gpus * (settings.mem_per_gpu_bytes or 0):
         limits["memory"] = str(memory)
-    return {"requests": {"cpu": f"{math.ceil(1000 * cpus)}m", **limits}, "limits": limits}
+    return {"requests": {"cpu": f"{millicpus}m", **limits}, "limits": limits}
 
 
 def _cpu_and_memory(amounts: dict[str, str]) -> dict[str, str]:
