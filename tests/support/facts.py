@@ -20,7 +20,14 @@ def of_the_process():
     status = dict(line.split(":\t", 1) for line in read("status").splitlines() if ":\t" in line)
     descriptors = {name: os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")}
     return {
-        "argv": [sys.argv, sys.orig_argv, read("cmdline"), sys.executable, list(sys.flags), sys._xoptions],
+        "argv": [
+            sys.argv,
+            getattr(sys, "orig_argv", None),
+            read("cmdline"),
+            sys.executable,
+            list(sys.flags),
+            sys._xoptions,
+        ],
         "main": [getattr(main, "__file__", None), main.__spec__ and main.__spec__.name, sorted(vars(main))],
         "collector": [gc.isenabled(), gc.get_threshold()],
         "paths": [sys.path[:], os.getcwd()],

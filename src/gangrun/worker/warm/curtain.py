@@ -79,7 +79,7 @@ class Curtain:
     def _found_elsewhere(self, name: str) -> str | None:
         loaded = getattr(sys.modules[name], "__file__", None)
         for finder in sys.meta_path:
-            if finder is not self and (spec := getattr(finder, "find_spec", lambda *_: None)(name, None)):  # type: ignore[comparison-overlap]
+            if finder is not self and (spec := getattr(finder, "find_spec", lambda *_: None)(name, None)):
                 return spec.origin if spec.origin != loaded else None
         return None
 
