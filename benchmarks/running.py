@@ -15,7 +15,7 @@ from benchmarks.catalog import LAUNCHERS, MEASURES, OURS, SCALE_MEASURES, SCALE_
 from benchmarks.marks import TooSlowError
 
 _ASIDE = ("spare", "slurm-stock")
-"""It sleeps through eight minutes of timeouts, so it runs while goodput is measured."""
+"""It sleeps through eight minutes of timeouts, so it runs beside the others."""
 _ASIDE_SET_UP_S = 10
 
 
@@ -36,23 +36,22 @@ class Run:
             for who in (OURS, *TRIALS[name].peers)
             if who in (options.only or LAUNCHERS) and who not in options.without
         ]
-        long = [pair for pair in wanted if pair[0] == "goodput"]
-        aside = [_ASIDE] if long and _ASIDE in wanted else []
-        done_by_goodput = [("worker", who) for _, who in long]
-        short = [pair for pair in wanted if pair not in (*long, *aside, *done_by_goodput)]
-        for who in LAUNCHERS:
-            self._in_one_cluster([name for name, its in short if its == who and TRIALS[name].shares], who)
-        for name, who in short:
-            if not TRIALS[name].shares:
-                self._in_one_cluster([name], who)
-        for name in options.trials:
-            for size in SIZES if name in SCALE_TRIALS else ():
-                self._at_scale(name, size)
+        # The faults of `goodput` are samples of `worker`.
+        wanted = [(name, who) for name, who in wanted if name != "worker" or ("goodput", who) not in wanted]
         with ExitStack() as stack:
-            for name, who in aside:
-                stack.enter_context(self._meanwhile(name, who))
-            for name, who in long:
-                self._in_one_cluster([name], who)
+            if _ASIDE in wanted and len(wanted) > 1:
+                wanted.remove(_ASIDE)
+                stack.enter_context(self._meanwhile(*_ASIDE))
+            for who in LAUNCHERS:
+                self._in_one_cluster(
+                    [name for name, its in wanted if its == who and TRIALS[name].shares], who
+                )
+            for name in options.trials:
+                for size in SIZES if name in SCALE_TRIALS else ():
+                    self._at_scale(name, size)
+            for name, who in wanted:
+                if not TRIALS[name].shares:
+                    self._in_one_cluster([name], who)
         return self._broken
 
     def _in_one_cluster(self, names, who):

@@ -2,7 +2,7 @@
 
 import time
 
-_FOR_THREE_S = 45
+_FOR_THREE_S = 35
 _FOR_MORE_S = 12
 _FOR_EXTRA_S = 5
 _EXTRA = 3
