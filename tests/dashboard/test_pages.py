@@ -86,7 +86,7 @@ def test_a_job_shows_its_verdict_attempts_ranks_checkpoints_and_goodput(training
     visit(f"jobs/{training}")
     expect(card(page, "Verdict")).to_contain_text(re.compile("Running for .*2 ranks on 2 nodes"))
     expect(card(page, "Attempts").locator("tbody tr")).to_have_text(
-        [re.compile("running"), re.compile("OSError")]
+        [re.compile("running"), re.compile("cold.*OSError")]
     )
     expect(card(page, "Ranks of attempt 2")).to_contain_text("2 running")
     expect(card(page, "Goodput")).to_contain_text(re.compile(r"\d+% of its time"))
@@ -132,6 +132,9 @@ def test_jobs_are_compared_on_one_chart_and_nan_is_marked(training, failed, visi
     expect(loss.locator(".legend span")).to_have_text([f"{training} Softmax", f"{failed} {MARKUP}"])
     expect(loss.locator(".line")).to_have_count(2)
     expect(loss.locator("text.odd")).to_have_text("NaN")
+    visit(f"compare?jobs=9999,{training}")
+    expect(page.get_by_text("No such job: 9999.")).to_be_visible()
+    expect(loss.locator(".legend span")).to_have_text([f"{training} Softmax"])
 
 
 def test_logs_follow_filter_search_and_download(training, visit, page, expect):

@@ -29,6 +29,10 @@ def commands(result):
     return re.findall(r"(?m)^(?:Rank|Launcher).* on node\d+: (.*)", result.stdout)
 
 
+def test_a_dry_run_names_the_container(dry_run):
+    assert "of busybox, with /data:/in:ro." in dry_run("--image busybox --mount /data:/in:ro true").stdout
+
+
 def test_a_dry_run_shows_what_ranks_then_get_and_starts_nothing(dry_run, trio, tmp_path):
     words = ["-N", "2", "--procs", "2", "--env", "COLOUR=red", "--env", "API_KEY=hunter2", "env"]
 

@@ -30,6 +30,9 @@ def show(spec: JobSpec) -> None:
     if spec.gpus == "all":
         output.note("With --gpus all, the nodes decide how many ranks there are. This shows one GPU a node.")
     output.say(f"Framework {spec.framework}, on {count(spec.max_nodes, 'node')}.")
+    if spec.image:
+        mounts = f", with {', '.join(map(str, spec.mounts))}" if spec.mounts else ""
+        output.say(f"Each node's processes share a container of {spec.image}{mounts}.")
     if common:
         output.say("\nEvery process:")
         _show_variables(common)

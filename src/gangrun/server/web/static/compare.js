@@ -27,6 +27,7 @@ export function comparePage(page) {
     );
   }
   let [jobs, summaries] = [[], []];
+  const missing = page.root.appendChild(h("div"));
   const list = page.root.appendChild(h("section.card.flush", { hidden: true }));
   const load = async (name, asked) => {
     const line = async (job, index) =>
@@ -48,22 +49,34 @@ export function comparePage(page) {
   page.keep(
     ["cluster", "metrics"],
     async () => {
-      [jobs, summaries] = await Promise.all([
-        Promise.all(ids.map((id) => page.get(jobPath(id)))),
-        Promise.all(ids.map((id) => readSummaries(page, id))),
-      ]);
+      const read = await Promise.all(ids.map((id) => readJob(page, id)));
+      const [present, gone] = [read.filter(Boolean), ids.filter((_, index) => !read[index])];
+      [jobs, summaries] = [present.map(([job]) => job), present.map(([, found]) => found)];
       const names = [...new Set(summaries.flatMap((found) => [...found.keys()]))].sort(byInterest);
-      list.hidden = false;
+      list.hidden = !jobs.length;
       board.toolbar.hidden = !names.length;
       patch(list, table(COLUMNS, jobs.map(row)));
+      patch(missing, gone.length > 0 && h("p.muted", `No such job: ${gone.join(", ")}.`));
       patch(
         notice,
-        !names.length && h("div.card", empty("No metrics", "None of these jobs has logged any.")),
+        jobs.length > 0 &&
+          !names.length &&
+          h("div.card", empty("No metrics", "None of these jobs has logged any.")),
       );
       board.show(names.map((name) => [name, summaries.map((found) => found.get(name))]));
     },
     2000,
   );
+}
+
+/** A saved link can outlive some of its jobs. */
+async function readJob(page, id) {
+  try {
+    return await Promise.all([page.get(jobPath(id)), readSummaries(page, id)]);
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    return null;
+  }
 }
 
 function row(job, index) {

@@ -78,6 +78,7 @@ export function overviewTab(page, root, job) {
       ["Ran", "number"],
       ["Nodes", "nodes wide"],
       ["From step", "number"],
+      ["Start", "tight roomy"],
       ["Outcome"],
     ];
     const row = (attempt) => [
@@ -94,6 +95,7 @@ export function overviewTab(page, root, job) {
       attempt.started_at === null ? "–" : duration((attempt.ended_at ?? now()) - attempt.started_at),
       some(attempt.nodes, 4),
       attempt.resumed_step === null ? "–" : figure(attempt.resumed_step),
+      h("span", { title: attempt.why_cold }, warmth(attempt)),
       attempt.ended_at === null
         ? badge(attempt.phase)
         : h(
@@ -119,6 +121,12 @@ export function overviewTab(page, root, job) {
     if (changed) refreshRanks();
     draw();
   };
+}
+
+function warmth({ started_at, warm_nodes, nodes }) {
+  if (started_at === null) return "–";
+  if (!warm_nodes) return "cold";
+  return warm_nodes === nodes.length ? "warm" : `${warm_nodes}/${nodes.length} warm`;
 }
 
 function rankGrid(job, attempt, ranks, stragglers) {
@@ -214,8 +222,10 @@ function details(job) {
     Secrets: Object.keys(spec.secrets).join(", "),
     Code: spec.snapshot && h("code", { title: spec.snapshot }, spec.snapshot.slice(0, 16)),
     Folder: spec.workdir,
+    Image: spec.image,
     Submitted: clock(job.submitted_at),
     Ended: job.ended_at && clock(job.ended_at),
+    Expired: job.expired.join(", "),
   };
   return h(
     "dl.facts",

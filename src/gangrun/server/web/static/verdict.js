@@ -7,7 +7,7 @@ import { jobAddress, jobLink, joined, prose, tone } from "./widgets.js";
 export function verdict(job, ran, why, stragglers) {
   const failed = job.state === "succeeded" ? null : job.attempts.findLast((attempt) => attempt.cause);
   const { rank, node, message } = job.cause ?? {};
-  const toldElsewhere = [job.state, message, `rank ${rank} on ${node}: ${message}`];
+  const toldElsewhere = [job.state, message, `${node}: ${message}`, `rank ${rank} on ${node}: ${message}`];
   const reason = !toldElsewhere.includes(job.reason) && job.reason;
   return h(
     "section.card.verdict",
