@@ -171,12 +171,13 @@ class Scene:
         self.node, other = server.agent(), server.agent()
         ended = other.run(user="bob")
         other.finish(ended)
+        owner = server.token("ada")  # First, or the job would be an administrator's, and closed to her.
         self.run, other_run = self.node.run(user="ada", snapshot=snapshot), other.run(user="bob")
         revoked = server.token("ada", "admin")
         server.admin.call("DELETE", f"/v1/tokens/{revoked['id']}")
         self.tokens = {
             "admin": server.token("root", "admin")["token"],
-            "owner": server.token("ada")["token"],
+            "owner": owner["token"],
             "other user": server.token("bob")["token"],
             "reader": server.token("ada", "read-only")["token"],
             "wrong token": server.admin_token[:-40] + "0" * 40,
