@@ -42,6 +42,8 @@ jobs = Table(
     Index("jobs_by_user", "user", "serial", "array_index", "state", "name"),
     Index("jobs_by_queue", "queue", "serial", "array_index", "state"),
     Index("jobs_by_end", "ended_at", "expired"),
+    Index("jobs_by_user_and_end", "user", "ended_at"),
+    Index("jobs_by_queue_and_end", "queue", "ended_at"),
     Index("jobs_by_loan", "borrows", sqlite_where=_BORROWS, postgresql_where=_BORROWS),
     Index("jobs_by_array", "array_id", "serial", "array_index"),
 )

@@ -30,6 +30,8 @@ def upgrade() -> None:
     op.create_index("jobs_by_user", "jobs", ["user", "serial", "array_index", "state", "name"])
     op.create_index("jobs_by_queue", "jobs", ["queue", "serial", "array_index", "state"])
     op.create_index("jobs_by_end", "jobs", ["ended_at", "expired"])
+    op.create_index("jobs_by_user_and_end", "jobs", ["user", "ended_at"])
+    op.create_index("jobs_by_queue_and_end", "jobs", ["queue", "ended_at"])
     borrows = text("borrows IS NOT NULL")
     op.create_index("jobs_by_loan", "jobs", ["borrows"], sqlite_where=borrows, postgresql_where=borrows)
     op.create_index("jobs_by_array", "jobs", ["array_id", "serial", "array_index"])
