@@ -22,7 +22,7 @@ from gangrun.agent.warmth import Warmth
 from gangrun.model.wire import Prefetch, Prepare, RunId, RunPhase
 
 log = logging.getLogger(__name__)
-_REMEMBERED = 10_000
+_REMEMBERED = 1000
 _TRASH_S = 0.5
 """Deleting waits, so as not to slow the start of the next job."""
 

@@ -197,7 +197,7 @@ class Writer:
         for job in batch.changes.jobs.values():
             if job.state.final:
                 self.endings.wake(job.id)
-                self._logs.watch.wake(job.id)
+                self._logs.ended(job.id, job.uid)
         self._announcer.hear(batch.changes.jobs.values(), batch.core.cluster.policy.webhook)
         self._news.hear(batch.changes.jobs.values())
         self.on_jobs(batch.changes.jobs.values())

@@ -6,7 +6,7 @@ is enough for a server that is killed. After a power failure it answers a lower 
 
 import logging
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 
 from gangrun.keeper import spool
@@ -17,6 +17,7 @@ from gangrun.server.threads import in_thread
 from gangrun.server.watch import Watch
 
 _REMEMBERED_LOGS = 8192
+_REMEMBERED_AFTER_THEIR_END = 256
 _log = logging.getLogger(__name__)
 
 
@@ -27,6 +28,7 @@ class Logs:
         self._open_log = open_log
         self._recent: OrderedDict[str, JobLog] = OrderedDict()
         self._removing: set[str] = set()
+        self._ended: deque[str] = deque()
 
     def of(self, job: str, uid: str) -> JobLog:
         """Do not append to it after an `await`: by then it may have been forgotten and opened afresh."""
@@ -39,6 +41,12 @@ class Logs:
                 self._recent.popitem(last=False)
         self._recent.move_to_end(key)
         return self._recent[key]
+
+    def ended(self, job: str, uid: str) -> None:
+        self.watch.wake(job)
+        self._ended.append(f"{job}-{uid}")
+        if len(self._ended) > _REMEMBERED_AFTER_THEIR_END:
+            self._recent.pop(self._ended.popleft(), None)
 
     async def remove(self, job: str, uid: str) -> None:
         key, log = f"{job}-{uid}", self.of(job, uid)
