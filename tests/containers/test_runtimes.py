@@ -91,6 +91,8 @@ def test_an_account_runs_its_own_podman_and_mounts_only_what_it_may_read(yard):
     with_accounts = Path(__file__).parents[1] / "isolation/with_accounts.py"
     with_accounts = ["unshare", "--mount", sys.executable, with_accounts, root]
     as_ada = [shutil.which("setpriv"), f"--reuid={ADA}", f"--regid={ADA}", "--clear-groups", "--reset-env"]
+    # Without it Podman keeps a process id in /tmp, which outlasts the box.
+    box.run("install", "--directory", "--mode=700", f"--owner={ADA}", f"/run/user/{ADA}")
     archive = images.write_root(root / "ada/root.tar")
     images.import_image(box, archive, BARE, "ENV PATH=/tools", podman=[*with_accounts, *as_ada, "podman"])
     yard.enter = lambda host: [*box.enter, *with_accounts]

@@ -4,7 +4,12 @@ import pytest
 from support.cluster import job_processes
 from support.digits_model import assert_one_model
 
-SLEEPER = "import os, time; print('up', os.environ['RANK'], os.environ['WORLD_SIZE']); time.sleep(600)"
+# One write, since a torchrun's processes share their output.
+SLEEPER = """
+import os, time
+os.write(1, "up {RANK} {WORLD_SIZE}\\n".format_map(os.environ).encode())
+time.sleep(600)
+"""
 
 
 def test_fsdp_trains_one_model_under_a_torchrun_typed_for_another_cluster(hosts):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support.digits_model import STEPS, assert_one_model
 from support.environments import python_with
+from support.waiting import until
 
 pytestmark = pytest.mark.heavy
 
@@ -83,6 +84,11 @@ def run_example(hosts, python, name, *words):
     return job
 
 
+def coverage(hosts, job):
+    asked = hosts.gang("metrics", job, "loss", "--json", check=False)
+    return [(point["step"], point["ranks"]) for point in json.loads(asked.stdout or "[]")]
+
+
 def first_step(hosts, job, attempt):
     return int(hosts.wait_for_lines(job, r"^step (\d+)", attempt=attempt)[0][1])
 
@@ -100,6 +106,7 @@ def test_an_unedited_trainer_survives_a_killed_node_and_a_stop(
 
     hosts.wait_for_lines(job, r"^step 50$", 2)
     view = hosts.wait_for_job(job, lambda view: view["checkpoints"], "a checkpoint")
+    until(lambda: (45, 2) in coverage(hosts, job), "the points, which would die with the node")
     hosts.nodes[view["attempts"][0]["nodes"][0]].crash()
     assert 0 < first_step(hosts, job, attempt=2) <= 50
     hosts.wait_for_lines(job, r"^step", 4, attempt=2)
@@ -117,7 +124,7 @@ def test_an_unedited_trainer_survives_a_killed_node_and_a_stop(
     assert_one_model(hosts.texts(job, attempt=3), ranks=2, steps=STEPS - resumed_at)
     assert all("/lent/" in text for text in stopped[0] if text.startswith("gangrun is at"))
     losses = hosts.json("metrics", job, "loss")
-    assert [(point["step"], point["ranks"]) for point in losses] == [(n, 2) for n in range(5, STEPS + 1, 5)]
+    assert coverage(hosts, job) == [(n, 2) for n in range(5, STEPS + 1, 5)]
     assert losses[-1]["mean"] < losses[0]["mean"] / 4
 
 

@@ -17,6 +17,10 @@ _SILENT_S = 300
 _MOST_FALSE_STARTS = 2
 
 
+def _has_arrived(task: Document) -> bool:
+    return ARRIVED in (task.get("runtime") or {})
+
+
 class Crew:
     def __init__(self, api: Api, queue: str, nodes: int, invitation: Invitation) -> None:
         self._api, self._queue, self._nodes, self._invitation = api, queue, nodes, invitation
@@ -40,7 +44,7 @@ class Crew:
         tasks = helpers.find(self._api, [self._key], "runtime", "last_update")
         present = {task["name"]: task for task in tasks if task["id"] not in self._lost}
         self.waiting = [task["id"] for task in present.values() if task["status"] == "queued"]
-        arrived = [task for task in present.values() if ARRIVED in (task.get("runtime") or {})]
+        arrived = [task for task in present.values() if _has_arrived(task)]
         self.complete = len(arrived) == self._nodes - 1
         drafts = []
         for index in range(1, self._nodes):
@@ -60,7 +64,11 @@ class Crew:
         return helpers.why_waiting(self._api, self._api.queue(self._queue), [first])[first]
 
     def dismiss(self, *, keep: bool) -> None:
-        helpers.dismiss(self._api, helpers.find(self._api, [self._key]), keep=keep)
+        tasks = helpers.find(self._api, [self._key], "runtime")
+        # One that was called as the job ended, and is still on its way, has nothing to show.
+        unused = [task for task in tasks if not (helpers.has_ended(task) or _has_arrived(task))]
+        helpers.dismiss(self._api, unused, keep=False)
+        helpers.dismiss(self._api, [task for task in tasks if task not in unused], keep=keep)
 
     def _clone(self, index: int) -> str:
         leader = self._invitation.leader
