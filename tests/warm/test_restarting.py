@@ -87,7 +87,9 @@ def library(tmp_path_factory):
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory, library):
     with Cluster(tmp_path_factory.mktemp("warm")) as cluster:
+        cluster.enter = lambda host: ["nohup"]  # No rank may inherit the signal that this ignores.
         cluster.add_node("n1")
+        del cluster.enter
         cluster.copy_lockstep()
         cluster.write("package/main.py", script())
         words = dict(COMMANDS)
