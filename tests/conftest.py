@@ -6,6 +6,8 @@ from support.cluster import Cluster
 from support.hosts import HostsCluster
 from support.postgres import Postgres
 
+pytest.register_assert_rewrite("support.conformance")
+
 
 @pytest.fixture
 def cluster(tmp_path):
