@@ -95,10 +95,10 @@ def _has_local_sources(table: dict[str, Any]) -> bool:
 
 
 def _with_includes(path: Path, seen: set[Path]) -> str:
-    if path.resolve() in seen:
+    text = _text(path)
+    if not text or path.resolve() in seen:
         return ""
     seen.add(path.resolve())
-    text = _text(path)
     return "\n".join(
         [text, *(_with_includes(path.parent / name, seen) for name in _INCLUDED.findall(text))]
     ).strip()

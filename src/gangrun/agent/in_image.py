@@ -53,7 +53,7 @@ class InImage(Workplace):
         else:
             await self._fetch_payload()
         self._env = self._site.inherited(spec) if self._site.settings.in_image else await self._start(order)
-        env = self._job_variables(order)
+        env = self._variables = self._job_variables(order)
         if spec.setup:  # in every attempt, since each has a new container
             self._say("Running --setup.")
             await self._run("--setup", ["sh", "-c", _BEST_SHELL, "sh", spec.setup], env)

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -52,6 +52,7 @@ class Workplace:
         self._steps = count()
         self.workdir = Path(spec.workdir) if spec.workdir else job.work
         self.python = ""
+        self._variables: dict[str, str] = {}
         if spec.secrets:
             keeper.send("mask", secrets=list(spec.secrets.values()))
 
@@ -87,7 +88,7 @@ class Workplace:
         registry.find(spec.framework)  # An added one may be missing here.
         await self.fetch_code()
         self.python = await self._site.environments.python_for(spec, self._builder(), job.own_environment)
-        env = self._job_variables(order)
+        env = self._variables = self._job_variables(order)
         if spec.setup and not job.setup_done.exists():
             self._say("Running --setup.")
             await self._run("--setup", [shutil.which("bash") or "/bin/sh", "-c", spec.setup], env)
@@ -101,7 +102,7 @@ class Workplace:
             )
 
     def plans(self, order: Prepare, layout: Layout) -> list[Plan]:
-        spec, common = self._spec, self._job_variables(order)
+        spec, common = self._spec, self._variables.copy()
         framework = registry.find(spec.framework)
         if self._site.settings.advertise and len(layout.seats) > 1:
             self._say("Only this node's --ports are forwarded, which is too few for Gloo and NCCL.")
@@ -162,10 +163,6 @@ class Workplace:
         return env
 
     def _inherited(self) -> dict[str, str]:
-        return self._from_the_site
-
-    @cached_property
-    def _from_the_site(self) -> dict[str, str]:
         return self._site.inherited(self._spec)
 
     def _activate(self, env: dict[str, str]) -> None:

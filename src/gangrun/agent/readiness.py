@@ -7,7 +7,7 @@ from pathlib import Path
 from socket import socket
 
 from gangrun import __version__
-from gangrun.agent import network, probing
+from gangrun.agent import probing
 from gangrun.agent.preparation import Workplace, restore, store_for
 from gangrun.agent.site import Site
 from gangrun.agent.threads import in_thread, wait_for_event
@@ -68,10 +68,11 @@ class Readiness:
             holder.close()
 
     async def _make_offer(self, answerer: probing.Answerer) -> Offer:
-        addresses = network.own_addresses(self._site.settings.interfaces)
+        addresses = self._site.addresses()
         self._held = self._site.ports.hold(self._order.grant.procs + 2, self._order.used_ports)
         master_port, probe_port, *rank_ports = (holder.getsockname()[1] for holder in self._held)
-        addresses = await answerer.listen(addresses, probe_port)
+        if self._order.spec.max_nodes > 1:
+            addresses = await answerer.listen(addresses, probe_port)
         if addresses and (advertised := self._site.settings.advertise):
             addresses = [Address(advertised, addresses[0].interface)]
         if not addresses:

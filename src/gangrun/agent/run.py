@@ -34,6 +34,8 @@ from gangrun.worker.board import Board
 log = logging.getLogger(__name__)
 _WATCH_S = 0.5
 _NARRATORS = 4
+_ROUTINE_S = 0.05
+"""How long news that nobody waits for is held, in case more follows."""
 
 
 class Run:
@@ -70,6 +72,7 @@ class Run:
         self._signal_due = False
         self._witness = witness.Witness(order.run, order.node_rank, self._changed)
         self._why_cold: str | None = None
+        self._routine: asyncio.TimerHandle | None = None
 
     async def live(self, in_the_way: list["Run"]) -> None:
         """`in_the_way` must exit first: they hold the same GPUs, or the same folder."""
@@ -121,6 +124,7 @@ class Run:
         for task in (self._starting, self._uploading, self._taking_stacks):
             if task:
                 task.cancel()
+        self._drop_routine()
         self._witness.close()
         self._warmth.close()
         self._points.detach()
@@ -136,11 +140,14 @@ class Run:
 
     def _obey(self, order: wire.RunOrder) -> None:
         match order:
-            case wire.Prepare() | wire.Probe() | wire.Start():
+            case wire.Start():
                 self._readiness.obey(order)
-                if isinstance(order, wire.Start):
-                    self._witness.watch(order.layout)
-                elif isinstance(order, wire.Prepare) and self._uploads:
+                self._witness.watch(order.layout)
+                self._changed_routinely()
+                return
+            case wire.Prepare() | wire.Probe():
+                self._readiness.obey(order)
+                if isinstance(order, wire.Prepare) and self._uploads:
                     self._uploads.take_secrets(order.spec.secrets)
             case wire.Hold() | wire.StopAt():
                 if self._board:
@@ -168,6 +175,7 @@ class Run:
         self._changed()
 
     def report(self, version: tuple[int, int]) -> Report:
+        self._drop_routine()
         board, running = self._board, self.phase is RunPhase.RUNNING
         return Report(
             run=self.order.run,
@@ -198,7 +206,18 @@ class Run:
         news = (status.signalled, status.warm, len(status.endings))
         if news != self._keeper_news:
             self._keeper_news = news
-            self._changed()
+            if status.done and not any(ending.code for ending in status.endings.values()):
+                self._changed_routinely()
+            else:
+                self._changed()
+
+    def _changed_routinely(self) -> None:
+        self._routine = self._routine or asyncio.get_running_loop().call_later(_ROUTINE_S, self._changed)
+
+    def _drop_routine(self) -> None:
+        if self._routine:
+            self._routine.cancel()
+            self._routine = None
 
     def _exits(self) -> list[wire.RankExit]:
         endings, now = self._keeper.status.endings.values(), time.monotonic()
@@ -261,7 +280,7 @@ class Run:
         )
         self._uploading = asyncio.create_task(self._uploads.run())
         self._points.start(Sampler(self._site.gpus, self.order, self.folder, self._keeper))
-        self._changed()
+        self._changed_routinely()
 
     async def see_through(self) -> None:
         if self.phase is RunPhase.PREPARING:

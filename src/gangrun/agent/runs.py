@@ -94,7 +94,8 @@ class Runs:
         job.unwanted = False
         gpus = set(order.grant.gpus)
         in_the_way = [run for run in self.alive if run.job is job or gpus.intersection(run.order.grant.gpus)]
-        self._discard(job.attempt(order.run.attempt))
+        if (leftover := job.attempt(order.run.attempt)).exists():
+            self._discard(leftover)
         run = self.by_id[order.run] = Run(
             self._site, self._shipper, job, order, self._warmth[job.id], self._changed
         )

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,15 +11,17 @@ from gangrun.agent import acting, lending, variables
 from gangrun.agent.environments import Environments
 from gangrun.agent.gpus import Gpus
 from gangrun.agent.isolation import Isolation
-from gangrun.agent.network import Ports
+from gangrun.agent.network import Ports, own_addresses
 from gangrun.agent.settings import AgentSettings
 from gangrun.model.errors import UnreachableError
 from gangrun.model.spec import JobSpec
+from gangrun.model.wire import Address
 from gangrun.transport.connection import Connection
 from gangrun.transport.stores import Store, open_store
 
 T = TypeVar("T")
 _TRIES_WHILE_ONLINE = 4
+_ADDRESSES_HOLD_S = 1.0
 _AGENTS_ALONE = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
 """These files can name a program, which the agent would run outside the job's account and container."""
 
@@ -29,6 +32,8 @@ class Site:
         self.connection = Connection(settings.server, settings.token)
         self.gpus = Gpus(settings.gpus)
         self.ports = Ports(settings.ports)
+        self._addresses: tuple[list[Address], float] = [], 0.0
+        self._own_variables = self._cleaned(os.environ)
         self.lent = lending.lend(settings.data)
         self.isolation = Isolation(settings)
         self.isolation.check()
@@ -48,11 +53,22 @@ class Site:
         return self.isolation.caches(acting.current()) / "blobs"
 
     def inherited(self, spec: JobSpec | None = None) -> dict[str, str]:
-        environ = os.environ if spec is None or spec.base_env is None else spec.base_env
+        given, account = spec.base_env if spec else None, acting.current()
+        cleaned = self._own_variables.copy() if given is None else self._cleaned(given)
+        return account.variables(cleaned) if account else cleaned
+
+    def _cleaned(self, environ: Mapping[str, str]) -> dict[str, str]:
         # JSON, which carries them to the keeper, has no way to write bytes that are not UTF-8.
         text = {name: value for name, value in environ.items() if _is_text(name + value)}
-        cleaned, account = variables.cleaned(text, self.settings.token), acting.current()
-        return account.variables(cleaned) if account else cleaned
+        return variables.cleaned(text, self.settings.token)
+
+    def addresses(self) -> list[Address]:
+        """Looked up once for a burst of short jobs."""
+        found, at = self._addresses
+        if not found or time.monotonic() - at > _ADDRESSES_HOLD_S:
+            found = own_addresses(self.settings.interfaces)
+            self._addresses = found, time.monotonic()
+        return found
 
     def open_store(self, store: str, env: dict[str, str]) -> Store:
         """With a job's variables."""

@@ -35,8 +35,9 @@ _GIVE_UP_S = 20.0
 
 def make_folders(run_folder: Path) -> None:
     folders = PartFolders(run_folder)
+    folders.writing.parent.mkdir()
     for folder in (folders.writing, folders.ready, folders.sending, folders.restored, _sent(folders)):
-        folder.mkdir(parents=True)
+        folder.mkdir()
     os.mkfifo(folders.doorbell)
 
 

@@ -6,6 +6,7 @@ so that `!data/` would bring back the `*.log` files that another ignore file lea
 
 import os
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +38,9 @@ class Rule(NamedTuple):
     source: str
 
 
+@lru_cache(maxsize=64)
 def parse_rules(text: str, folder: Path, source: str) -> list[Rule]:
+    """The list is shared, so that a loop of submits reads each file's rules once."""
     prefix = re.escape(os.path.join(folder, ""))
     rules = []
     for typed in text.split("\n"):
@@ -57,7 +60,7 @@ def read_rules(file: Path, folder: Path) -> list[Rule]:
         data = file.read_bytes()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return []
-    return parse_rules(decode_text(data, errors="replace"), folder, str(file))
+    return parse_rules(decode_text(data, errors="replace"), folder, str(file))[:]
 
 
 def deciding_rule(rules: list[Rule], path: str, is_folder: bool) -> Rule | None:

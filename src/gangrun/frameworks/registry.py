@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pkgutil import resolve_name
 
 from gangrun.frameworks.launch import Framework
@@ -12,6 +12,7 @@ from gangrun.model.errors import InvalidError
 
 ENTRY_POINTS = "gangrun.frameworks"
 DEFAULT = "pytorch"
+_resolve = cache(resolve_name)
 
 # Where a script gives equal evidence for two, the earlier wins.
 _BUILT_IN = {
@@ -100,7 +101,7 @@ def _may_add(folder: str) -> bool:
 
 def _load(name: str, home: str) -> Framework:
     try:
-        framework = resolve_name(home)()
+        framework = _resolve(home)()
     except Exception as error:
         raise InvalidError(
             f"The framework {name!r} ({home}) cannot be loaded, so reinstall its package: {error!r}"

@@ -1,7 +1,6 @@
 """The processes that a keeper starts itself, and how they ended."""
 
 import os
-import re
 import subprocess
 import time
 from typing import Any
@@ -30,11 +29,10 @@ class OomWatch:
     @staticmethod
     def _count() -> int:
         try:
-            with open("/proc/vmstat", "rb") as file:
-                found = re.search(rb"^oom_kill (\d+)", file.read(), re.MULTILINE)
+            with open("/proc/vmstat", "rb", buffering=0) as file:
+                return int(file.read().partition(b"\noom_kill ")[2].partition(b"\n")[0] or 0)
         except OSError:
             return 0
-        return int(found[1]) if found else 0
 
 
 class Child:

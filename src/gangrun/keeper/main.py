@@ -298,7 +298,7 @@ class Keeper:
         if self._agent is None:
             return
         try:
-            data = self._agent.recv(1 << 20)
+            data = self._agent.recv(_READ_BYTES)
         except BlockingIOError:
             return
         except OSError:

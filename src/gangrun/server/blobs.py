@@ -1,5 +1,6 @@
 """Snapshots' and results' files, named by their SHA-256. All of it blocks."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator
 
@@ -15,11 +16,13 @@ from gangrun.transport.folders import check_paths
 
 _MAX_MANIFEST = 128 << 20
 _SYNC_GROUP = 256
+_CHECK_HOLDS_S = 10.0
 
 
 class BlobStore:
     def __init__(self, shelf: BlobShelf) -> None:
         self.shelf = shelf
+        self._checked = ("", 0.0)
 
     def missing(self, digests: list[str]) -> list[str]:
         held = self.shelf.want(digests)
@@ -43,6 +46,11 @@ class BlobStore:
             if held.get(entry.digest) != entry.size:
                 raise InvalidError(f"The server lacks the content of {entry.path!r}: upload it first.")
 
+    def just_checked(self, digest: str) -> bool:
+        """Does not block. A sweep submits one snapshot many times over."""
+        last, at = self._checked
+        return digest == last and time.monotonic() - at < _CHECK_HOLDS_S
+
     def check_snapshot(self, digest: str, limit: int) -> None:
         size = self.shelf.want([digest]).get(digest)
         if size is None:
@@ -63,6 +71,7 @@ class BlobStore:
                 f"(largest: {largest}): add what is not code to .gitignore, or use --workdir."
             )
         self.check_whole(manifest)
+        self._checked = digest, time.monotonic()
 
 
 class BlobUpload:

@@ -8,7 +8,7 @@ from litestar.params import JSONBody
 from msgspec.structs import replace
 
 from gangrun.model.api import EngineRequest, Rerun, Submission, Submitted
-from gangrun.model.errors import ConflictError, NotFoundError
+from gangrun.model.errors import ConflictError, GangError, NotFoundError
 from gangrun.model.job import Belonging
 from gangrun.model.spec import ArraySpec, JobSpec
 from gangrun.server.api import allowances, auditing, secrets
@@ -66,21 +66,28 @@ async def _submit(request: Call, submission: Submission) -> Submitted:
     if original := request.path_params.get("job_id"):
         detail += f", like job {original}"
     auditing.describe(request, detail)
-    submitted = await _admit(request, replace(submission, user=user, spec=spec))
+    try:
+        submitted = await _admit(request, replace(submission, user=user, spec=spec))
+    except GangError:
+        # A repeat of what was accepted gets the same answer, whatever has changed since.
+        earlier = submission.key and history.find_submission(
+            services_of(request).database, user, submission.key
+        )
+        if not earlier:
+            raise
+        submitted = earlier
     auditing.describe(request, detail, submitted.id)
     return submitted
 
 
 async def _admit(request: Call, submission: Submission) -> Submitted:
-    services, caller = services_of(request), caller_of(request)
-    key, spec = submission.key, submission.spec
-    if key and (earlier := history.find_submission(services.database, submission.user, key)):
-        return earlier
+    services, caller, spec = services_of(request), caller_of(request), submission.spec
     policy = services.writer.core.cluster.policy
     allowances.check_queue(policy, caller, spec.queue)
     allowances.check_priority(policy, caller, spec.priority)
     for folder in filter(None, (spec.snapshot, spec.payload)):
-        await in_thread(services.blobs.check_snapshot, folder, services.settings.max_snapshot_bytes)
+        if not services.blobs.just_checked(folder):
+            await in_thread(services.blobs.check_snapshot, folder, services.settings.max_snapshot_bytes)
     if policy.queue(spec.queue).engine:
         await in_thread(rehearse, policy, spec, submission.user, services.url)
     await services.before_submit(spec)
