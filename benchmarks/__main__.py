@@ -22,6 +22,7 @@ def parse(arguments):
     add("--only", nargs="+", choices=LAUNCHERS, metavar="WHO", help=f"of {', '.join(LAUNCHERS)}")
     add("--without", nargs="+", choices=LAUNCHERS, default=[], metavar="WHO")
     add("--repeats", type=int, default=5, help="samples (%(default)s); more if quick, fewer if slow")
+    add("--rounds", type=int, default=3, help="of the trials that are close (%(default)s)")
     add("--goodput-time", type=float, default=300, metavar="S", help="(%(default)s)")
     add("--idle-time", type=float, default=6, metavar="S", help="(%(default)s)")
     add("--limit", type=float, default=75, metavar="S", help="for a recovery or a start (%(default)s)")
@@ -35,7 +36,16 @@ def parse(arguments):
     options = parser.parse_args(arguments)
     if unknown := set(options.trials) - set(_ALL):
         parser.error(f"there is no trial {min(unknown)}: choose from {', '.join(_ALL)}")
-    for name in ("repeats", "goodput_time", "idle_time", "jobs", "finished_jobs", "scale", "flood_time"):
+    for name in (
+        "repeats",
+        "rounds",
+        "goodput_time",
+        "idle_time",
+        "jobs",
+        "finished_jobs",
+        "scale",
+        "flood_time",
+    ):
         if not getattr(options, name) > 0:
             parser.error(f"--{name.replace('_', '-')} must be above 0")
     options.trials = [name for name in _ALL if name in (options.trials or _ALL)]

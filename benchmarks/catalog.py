@@ -55,6 +55,8 @@ TRIALS = {
     "spare": Trial(launching.spare, _SLURM, spares=1),
     "goodput": Trial(training.goodput, ("torchrun-tuned",), ("goodput", "kept", "worker")),
 }
+CLOSE = ("start", "handover", "jobs", "cold", "speed")
+"""A machine's speed drifts by more than decides these, so gangrun and the first peer take turns at them."""
 
 
 class Load(NamedTuple):

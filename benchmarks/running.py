@@ -11,7 +11,17 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import results, table
-from benchmarks.catalog import LAUNCHERS, MEASURES, OURS, SCALE_MEASURES, SCALE_TRIALS, SIZES, TRIALS, Load
+from benchmarks.catalog import (
+    CLOSE,
+    LAUNCHERS,
+    MEASURES,
+    OURS,
+    SCALE_MEASURES,
+    SCALE_TRIALS,
+    SIZES,
+    TRIALS,
+    Load,
+)
 from benchmarks.marks import TooSlowError
 
 _ASIDE = ("spare", "slurm-stock")
@@ -42,17 +52,27 @@ class Run:
             if _ASIDE in wanted and len(wanted) > 1:
                 wanted.remove(_ASIDE)
                 stack.enter_context(self._meanwhile(*_ASIDE))
-            for who in LAUNCHERS:
-                self._in_one_cluster(
-                    [name for name, its in wanted if its == who and TRIALS[name].shares], who
-                )
+            self._on_shared_clusters(wanted)
             for name in options.trials:
                 for size in SIZES if name in SCALE_TRIALS else ():
                     self._at_scale(name, size)
-            for name, who in wanted:
-                if not TRIALS[name].shares:
-                    self._in_one_cluster([name], who)
+            self._on_own_clusters(wanted)
+            close = [
+                (name, who) for name, who in wanted if name in CLOSE and who in (OURS, TRIALS[name].peers[0])
+            ]
+            for _ in range(options.rounds - 1):
+                self._on_shared_clusters(close)
+                self._on_own_clusters(close)
         return self._broken
+
+    def _on_shared_clusters(self, wanted):
+        for who in LAUNCHERS:
+            self._in_one_cluster([name for name, its in wanted if its == who and TRIALS[name].shares], who)
+
+    def _on_own_clusters(self, wanted):
+        for name, who in wanted:
+            if not TRIALS[name].shares:
+                self._in_one_cluster([name], who)
 
     def _in_one_cluster(self, names, who):
         """After a failure, the trials that are left get a new one."""

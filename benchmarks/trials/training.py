@@ -9,8 +9,8 @@ from benchmarks.launchers.base import GANG_SIZE, SET_UP_S
 from benchmarks.marks import Marks, TooSlowError, wait
 from benchmarks.trials.turns import turns
 
-_CHECKPOINT_EVERY = 25
-"""Steps, which makes half a second."""
+_CHECKPOINT_EVERY = 17
+"""Steps. With its all-reduce each takes some 30 ms, which makes half a second."""
 _FAULT_EVERY_S = 30.0
 _BETWEEN_FAULTS_S = 2.0
 _SPEED_S = 3.0

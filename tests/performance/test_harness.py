@@ -18,7 +18,7 @@ def test_chosen_trials_fill_the_table_although_a_peer_breaks(tmp_path):
     (tmp_path / "mungekey").write_text("#!/bin/sh\nexit 1\n")
     (tmp_path / "mungekey").chmod(0o755)
     trials = ["jobs", "status", "core", "--only", "gangrun", "slurm-stock"]
-    small = ["--repeats=1", "--jobs=2", "--finished-jobs=10", "--scale=0.001"]
+    small = ["--repeats=1", "--rounds=2", "--jobs=2", "--finished-jobs=10", "--scale=0.001"]
     result = subprocess.run(
         [sys.executable, "-m", "benchmarks", *trials, *small, "--results", tmp_path / "results"],
         cwd=Path(__file__).parents[2],

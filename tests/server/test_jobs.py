@@ -8,7 +8,7 @@ import pytest
 from server.harness import until
 
 from gangrun.model import wire
-from gangrun.model.errors import ConflictError, NotFoundError
+from gangrun.model.errors import ConflictError, InvalidError, NotFoundError
 
 
 @pytest.fixture
@@ -25,6 +25,13 @@ def test_retries_that_race_make_one_job(server, user):
         submitted = set(pool.map(lambda _: server.submit(user=user, key="once"), range(16)))
     assert ids(server.get("/jobs", user=user)) == list(submitted)
     assert server.submit(user="another", key="once") not in submitted
+
+
+def test_a_retry_gets_its_job_even_if_it_would_now_be_refused(server, user):
+    job, absent = server.submit(user=user, key="once"), "0" * 64
+    assert server.submit(user=user, key="once", snapshot=absent) == job
+    with pytest.raises(InvalidError, match="no snapshot"):
+        server.submit(user=user, key="new", snapshot=absent)
 
 
 def test_a_refused_job_does_not_take_its_batch_with_it(server, user):
