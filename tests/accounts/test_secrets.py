@@ -137,7 +137,7 @@ def test_checkpoints_go_to_s3_with_the_jobs_secrets_even_after_the_agent_restart
         )
         store = (
             "--checkpoint-store",
-            "s3://bucket",
+            "s3://bucket/with-secrets",
             "--keep-checkpoints",
             1,
             "-e",
@@ -159,7 +159,10 @@ def test_checkpoints_go_to_s3_with_the_jobs_secrets_even_after_the_agent_restart
         s3 = boto3.client(
             "s3", "us-east-1", endpoint_url=url, aws_access_key_id="a", aws_secret_access_key="b"
         )
-        until(lambda: s3.list_objects_v2(Bucket="bucket")["KeyCount"] == 1, "old checkpoints to go")
+        until(
+            lambda: s3.list_objects_v2(Bucket="bucket", Prefix="with-secrets/")["KeyCount"] == 1,
+            "old checkpoints to go",
+        )
     assert "Warning" not in lab.gang("logs", job).stdout
 
 

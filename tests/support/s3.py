@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def moto_s3():
-    """Yields the variables that lead to it, and to nothing else. It has a bucket called `bucket`."""
+    """Yields the variables that lead to it, and to nothing else. It has a bucket called `bucket`.
+
+    All moto servers of a process share their objects, so each test keeps to a prefix of its own.
+    """
     from moto.server import ThreadedMotoServer
 
     moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
