@@ -1,5 +1,7 @@
 """Plain PyTorch, and torchrun where it is typed and where it is hidden."""
 
+import re
+
 import pytest
 from support.cluster import job_processes
 from support.digits_model import assert_one_model
@@ -62,3 +64,26 @@ def test_a_torchrun_that_only_shows_when_it_runs_is_named_and_not_retried(trio):
     assert "torchrun was started by each of this node's 2 ranks" in view["cause"]["message"]
     assert len(view["attempts"]) == 1
     assert not any(text.startswith("up") for text in trio.texts(view["id"]))
+
+
+@pytest.mark.slow
+def test_lines_that_a_torchrun_passes_on_in_pieces_stay_with_their_ranks(trio):
+    script = """
+        import os, pathlib, time
+        rank = os.environ["RANK"]
+        pathlib.Path(f"up-{rank}").touch()
+        while not all(pathlib.Path(f"up-{peer}").exists() for peer in "01"):
+            time.sleep(0.01)
+        for number in range(50):
+            os.write(1, f"<rank {rank}".encode())
+            time.sleep(0.02)  # so that torchrun, which looks ten times a second, finds half a line
+            os.write(1, f" line {number}>\\n".encode())
+        """
+
+    job = trio.submit("--procs", 2, "torchrun", trio.write("halves.py", script))
+    trio.wait_for_end(job)
+
+    for rank in (0, 1):
+        # Joined, since a half that has waited for seconds is shown as a line.
+        printed = re.findall(r"<rank .*?>", "".join(trio.texts(job, rank=rank)))
+        assert printed == [f"<rank {rank} line {number}>" for number in range(50)]

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import time
+from functools import partial
 from typing import Any
 
 from gangrun.keeper import spool
 from gangrun.keeper.forks import Forks
-from gangrun.keeper.output import Spool, Stream, Tail
+from gangrun.keeper.output import ITSELF, Spool, Stream, Tail
+from gangrun.keeper.tagged import TaggedStream
 
 OOM_SAMPLE_S = 5.0
 
@@ -44,15 +46,15 @@ class Child:
         self._quiet: bool = plan.get("quiet", False)
         self.ending: dict[str, Any] | None = None
         self._tails: dict[int, Tail] = {}
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, Stream | TaggedStream] = {}
         """By the descriptor to read from."""
-        tagged = self.ranks if self.ranks > 1 else 0
         write_ends = []
         for kind in (spool.STDOUT, spool.STDERR):
             read_end, write_end = os.pipe()
             os.set_blocking(read_end, False)
-            self.streams[read_end] = Stream(
-                None if self._quiet else sink, kind, self.rank, tagged, self._tails
+            stream_of = partial(Stream, None if self._quiet else sink, kind, self.rank, self._tails)
+            self.streams[read_end] = (
+                TaggedStream(self.ranks, stream_of) if self.ranks > 1 else stream_of(ITSELF)
             )
             write_ends.append(write_end)
         self._process: subprocess.Popen[bytes] | None = None

@@ -24,6 +24,7 @@ from gangrun.keeper.guests import Guests
 from gangrun.keeper.masking import Mask
 from gangrun.keeper.output import Spool, Stream
 from gangrun.keeper.place import Container, Place
+from gangrun.keeper.tagged import TaggedStream
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LEFTOVER_PATIENCE_S = 2.0
@@ -41,7 +42,7 @@ class Keeper:
         self._spool = Spool("spool")
         self._oom = OomWatch()
         self._children: dict[str, Child] = {}
-        self._streams: dict[int, Stream] = {}
+        self._streams: dict[int, Stream | TaggedStream] = {}
         self._guests = Guests(self._selector, self._spawn)
         self._forks = Forks()
         self._beacon = Beacon(self._selector)

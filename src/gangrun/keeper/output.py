@@ -1,7 +1,6 @@
 """Turning whatever processes print into whole lines in the spool, without ever blocking them."""
 
 import os
-import re
 import time
 from contextlib import suppress
 
@@ -9,12 +8,13 @@ from gangrun.keeper import spool
 from gangrun.keeper.allowance import Allowance
 from gangrun.keeper.masking import Mask
 
+ITSELF = -1
+"""In place of a local rank: the process that the keeper started."""
 _LONGEST_LINE = 1 << 20
 _UNFINISHED_S = 3.0
 """How long text with no newline waits for one. It is also the pace at which progress bars are sampled."""
 _TAIL_BYTES = 24 << 10
 _BACKLOG_BYTES = 16 << 20
-_LAUNCHER_PREFIX = re.compile(rb"\[default(\d+)\]:")
 _TRACEBACK = b"Traceback (most recent call last)"
 
 
@@ -85,17 +85,14 @@ class Spool:
 
 
 class Stream:
-    """One pipe of one process."""
+    """The standard output or error of one process."""
 
     def __init__(
-        self, sink: Spool | None, stream: int, rank: int, tagged_ranks: int, tails: dict[int, Tail]
+        self, sink: Spool | None, stream: int, first_rank: int, tails: dict[int, Tail], local_rank: int
     ) -> None:
-        """With `tagged_ranks`, a launcher prefixes each line with the local rank that printed it.
-
-        `tails` gains an entry for each such local rank, and -1 for the process itself.
-        """
-        self._sink, self._stream, self._rank = sink, stream, rank
-        self._tagged_ranks, self._tails = tagged_ranks, tails
+        """`tails` gains an entry for `local_rank` when it first prints."""
+        self._sink, self._stream, self._rank = sink, stream, first_rank + max(local_rank, 0)
+        self._tails, self._local_rank = tails, local_rank
         self._unfinished = b""
         self._awaits_newline = False
         self.due_at: float | None = None
@@ -131,21 +128,10 @@ class Stream:
         if self._awaits_newline:
             # The newline that ends text already shown is no empty line.
             lines, self._awaits_newline = lines.removeprefix(b"\n"), False
-        if not self._tagged_ranks:
-            self._store(-1, lines)
-            return
-        for line in lines.split(b"\n")[:-1]:
-            tag = _LAUNCHER_PREFIX.match(line)
-            if tag and int(tag[1]) < self._tagged_ranks:
-                self._store(int(tag[1]), line[tag.end() :] + b"\n")
-            else:
-                self._store(-1, line + b"\n")
-
-    def _store(self, local_rank: int, lines: bytes) -> None:
         if lines:
             if self._sink:
-                self._sink.add(self._rank + max(local_rank, 0), self._stream, lines)
-            self._tails.setdefault(local_rank, Tail()).add(lines)
+                self._sink.add(self._rank, self._stream, lines)
+            self._tails.setdefault(self._local_rank, Tail()).add(lines)
 
 
 def _visible(line: bytes) -> bytes:
