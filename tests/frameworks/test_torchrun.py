@@ -67,7 +67,7 @@ def test_a_torchrun_that_only_shows_when_it_runs_is_named_and_not_retried(trio):
 
 
 @pytest.mark.slow
-def test_lines_that_a_torchrun_passes_on_in_pieces_stay_with_their_ranks(trio):
+def test_lines_stay_with_their_ranks_when_a_torchrun_with_a_role_passes_them_on_in_pieces(trio):
     script = """
         import os, pathlib, time
         rank = os.environ["RANK"]
@@ -80,7 +80,7 @@ def test_lines_that_a_torchrun_passes_on_in_pieces_stay_with_their_ranks(trio):
             os.write(1, f" line {number}>\\n".encode())
         """
 
-    job = trio.submit("--procs", 2, "torchrun", trio.write("halves.py", script))
+    job = trio.submit("--procs", 2, "torchrun", "--role", "trainer", trio.write("halves.py", script))
     trio.wait_for_end(job)
 
     for rank in (0, 1):

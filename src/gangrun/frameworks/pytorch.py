@@ -162,4 +162,6 @@ def _torchrun(share: NodeShare) -> ProcessPlan:
     if share.procs > 1:
         # Has it tag each line with the local rank, which the keeper reads.
         settings |= {"PET_TEE": "3", "PET_LOG_DIR": os.path.join(share.run_folder, "torchrun")}
+        # Or `--role` would change the tag.
+        settings["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"] = "[default${local_rank}]:"
     return replace(worker, ranks=share.procs, settings=settings)
