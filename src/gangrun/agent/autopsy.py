@@ -47,11 +47,10 @@ class _Raised:
 
 def examine(ending: Ending, now: float) -> list[RankExit]:
     """One for each rank that the process was, or launched. `now` is by the monotonic clock."""
-    own_tail = ending.tails.get(-1, Tail())
     if ending.ranks == 1 or ending.code == 0:
-        code, tail = _behind_launcher(ending.code, own_tail)
+        code, tail = _behind_launcher(ending.code, ending.own_tail)
         return [_examine(ending, ending.rank + index, code, tail, now) for index in range(ending.ranks)]
-    codes = {int(rank): int(code) for rank, code in _LAUNCHER_SUMMARY.findall(own_tail.text)}
+    codes = {int(rank): int(code) for rank, code in _LAUNCHER_SUMMARY.findall(ending.own_tail.text)}
     exits = []
     for index in range(ending.ranks):
         rank = ending.rank + index
@@ -60,7 +59,7 @@ def examine(ending: Ending, now: float) -> list[RankExit]:
         tail = ending.tails.get(index, Tail())
         exits.append(_examine(ending, rank, code, tail, now, stopped=code == -signal.SIGTERM))
     if not ending.by_keeper and all(rank_exit.kind is ExitKind.STOPPED for rank_exit in exits):
-        exits[0] = _examine(ending, ending.rank, ending.code, own_tail, now)
+        exits[0] = _examine(ending, ending.rank, ending.code, ending.own_tail, now)
     return exits
 
 

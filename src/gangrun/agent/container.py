@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gangrun.agent import autopsy
 from gangrun.agent.container_runtime import LIMITS, LOCKED_MEMORY, find_runtime, refusal_in
-from gangrun.agent.keeper_link import MARKER, Ending, KeeperLink, Plan, Tail
+from gangrun.agent.keeper_link import MARKER, Ending, KeeperLink, Plan
 from gangrun.agent.preparation import SetupError
 from gangrun.agent.site import Site
 from gangrun.keeper.family import look_up
@@ -112,7 +112,7 @@ def _resolved(mounts: list[Mount]) -> list[Mount]:
 
 
 def _output(ending: Ending) -> str:
-    return autopsy.last_lines(ending.tails.get(-1, Tail()).text)
+    return autopsy.last_lines(ending.own_tail.text)
 
 
 def _failure(what: str, ending: Ending) -> SetupError:

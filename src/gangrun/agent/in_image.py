@@ -9,7 +9,7 @@ from gangrun.agent import dependencies, variables
 from gangrun.agent.container import Container, allowed_mounts
 from gangrun.agent.container_runtime import gpus_inside
 from gangrun.agent.job_folder import JobFolder
-from gangrun.agent.keeper_link import KeeperLink, Plan, Tail
+from gangrun.agent.keeper_link import KeeperLink, Plan
 from gangrun.agent.preparation import SetupError, Workplace
 from gangrun.agent.site import Site
 from gangrun.agent.threads import in_thread
@@ -90,7 +90,7 @@ class InImage(Workplace):
         ending = await self._keeper.run(
             Plan(name="look-up", argv=argv, env=env, cwd=str(self.workdir), quiet=True)
         )
-        output = ending.tails.get(-1, Tail()).text
+        output = ending.own_tail.text
         found = re.findall(r"(?m)^found (.*)$", output)
         if len(found) != 4:
             raise SetupError(f"a shell could not start in {self.workdir} in {spec.image}", output)

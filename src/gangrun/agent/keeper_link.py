@@ -18,6 +18,7 @@ from gangrun.agent.nursery_link import NurseryLink
 from gangrun.agent.sockets import short_path
 from gangrun.agent.threads import in_thread
 from gangrun.keeper import family
+from gangrun.keeper.output import ITSELF
 from gangrun.model.errors import GangError
 
 MARKER = "GANG_RUN_DIR"
@@ -42,6 +43,11 @@ class Ending(msgspec.Struct):
     by_keeper: bool
     oom: bool
     tails: dict[int, Tail]
+
+    @property
+    def own_tail(self) -> Tail:
+        """The last that the process printed, apart from any ranks that it launched."""
+        return self.tails.get(ITSELF, Tail())
 
 
 class Probed(msgspec.Struct):

@@ -10,7 +10,7 @@ from pathlib import Path
 from gangrun.agent import autopsy, dependencies, lending, secrets, variables
 from gangrun.agent.environments import Builder, activate
 from gangrun.agent.job_folder import JobFolder, remove
-from gangrun.agent.keeper_link import MARKER, KeeperLink, Plan, Tail
+from gangrun.agent.keeper_link import MARKER, KeeperLink, Plan
 from gangrun.agent.site import Site
 from gangrun.agent.threads import abandonment_check, in_thread
 from gangrun.frameworks import planning, registry
@@ -182,7 +182,7 @@ class Workplace:
             Plan(name=f"step {next(self._steps)}", argv=argv, env=env, cwd=str(self.workdir))
         )
         if ending.code:
-            output = autopsy.last_lines(ending.tails.get(-1, Tail()).text)
+            output = autopsy.last_lines(ending.own_tail.text)
             raise SetupError(f"{what} failed with status {ending.code}", output)
 
 
