@@ -97,9 +97,7 @@ class Run:
         self._stop: StopCoordinator | None = None
         self._breakpoints: list[Breakpoint] = []
         self._checkpoints = RunCheckpoints(context, checkpoints, order, self.folder, self._changed)
-        self._snapshots = RunSnapshots(
-            checkpoints.files, context.runtime_dir, order, self.folder, self._changed, self._log.say
-        )
+        self._snapshots = RunSnapshots(checkpoints.files, order, self.folder, self._changed, self._log.say)
         self._tasks: asyncio.Queue[Task] = asyncio.Queue()
         self._background: dict[Do, asyncio.Task[None]] = {}
         self._abortable: asyncio.Timeout | None = None

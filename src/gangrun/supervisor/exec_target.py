@@ -12,7 +12,7 @@ from gangrun.supervisor.shared_memory import CLEANER_GRACE_S, is_cleaner
 
 UNSEEN = -1
 """Used as the pid of a container whose processes the supervisor cannot see or signal."""
-_RUNTIME_TIMEOUT_S = 60.0
+RUNTIME_TIMEOUT_S = 60.0
 _TERMINAL_OPTIONS = ["--tty", "--detach-keys=ctrl-@,ctrl-^"]
 """The runtimes' usual keys would hold back Ctrl-P, and Docker cannot have none."""
 _SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -27,6 +27,8 @@ class ExecTarget:
     container_pid = 0
     starting = False
     """A process has been started, but its pid is not known yet, so it cannot be signalled."""
+    is_being_removed = False
+    """Only the container's own client is left. The next attempt need not wait while it deletes files."""
 
     def wrap(
         self, plan: ProcessSpec, *, with_input: bool = False, with_terminal: bool = False
@@ -63,7 +65,7 @@ class ExecTarget:
         return is_cleaner(process)
 
     def is_empty(self) -> bool:
-        """Whether no process of the job is left. Called once the supervisor has no children."""
+        """Whether no process of the job is left. Called once no other child of the supervisor is left."""
         return True
 
 
@@ -131,14 +133,18 @@ class ContainerTarget(ExecTarget):
         return [process for process in self._members() if not self._has_container_name(process)]
 
     def kill_remaining(self, overdue_s: float) -> None:
+        if self.is_being_removed and overdue_s < RUNTIME_TIMEOUT_S:
+            return
         super().kill_remaining(overdue_s)
         tree = ProcessTree()
         clients = tree.descendants(os.getpid())
         # The other clients end first, so that none loses the end of its process's output.
         alone = sum(client.parent == os.getpid() for client in clients) <= bool(self._container_client)
-        if overdue_s > _RUNTIME_TIMEOUT_S / 2 or (alone and not self.processes(tree)):
+        unused = alone and not self.processes(tree)
+        if unused or overdue_s > RUNTIME_TIMEOUT_S / 2:
             self._close_stdin_pipe()
-        if overdue_s > _RUNTIME_TIMEOUT_S:
+        self.is_being_removed = unused and self._first is not None
+        if overdue_s > RUNTIME_TIMEOUT_S:
             for process in (*clients, *self._members()):
                 process.send(signal.SIGKILL)
 

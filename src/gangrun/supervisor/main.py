@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from gangrun.supervisor.children import CANNOT_RUN, Child
 from gangrun.supervisor.exec_server import ExecServer
-from gangrun.supervisor.exec_target import ContainerTarget, ExecTarget
+from gangrun.supervisor.exec_target import RUNTIME_TIMEOUT_S, ContainerTarget, ExecTarget
 from gangrun.supervisor.exit_notes import ExitNotes
 from gangrun.supervisor.liveness_port import LivenessPort
 from gangrun.supervisor.log_capture import Spool, Stream
@@ -114,7 +114,9 @@ class Supervisor:
             if self._done and (saved or told):
                 self._liveness.say_farewell()
                 if self._torch_cleaners:
-                    _exit_after(self._torch_cleaners)
+                    _exit_after(self._torch_cleaners, CLEANER_GRACE_S)
+                if not childless:
+                    _exit_after(ProcessTree().descendants(os.getpid()), RUNTIME_TIMEOUT_S)
                 return
 
     def _flush_output(self) -> None:
@@ -126,6 +128,8 @@ class Supervisor:
     def _timeout(self) -> float:
         if self._done:
             return 1.0
+        if self._target.is_being_removed:
+            return _POLL_S / 10
         if self._kill_at is not None or self._outbox or self._ranks_ended() or self._target.starting:
             return _POLL_S
         due = [stream.due_at - time.monotonic() for stream in self._streams.values() if stream.due_at]
@@ -164,7 +168,10 @@ class Supervisor:
             self._begin_killing(_LEFTOVER_GRACE_S, childless)
         if self._kill_at is None or self._done:
             return
-        if (childless or self._only_torch_cleaners_are_left()) and self._target.is_empty():
+        only_helpers_are_left = (
+            childless or self._target.is_being_removed or self._only_torch_cleaners_are_left()
+        )
+        if only_helpers_are_left and self._target.is_empty():
             self._release_shared_memory()
             for descriptor, stream in list(self._streams.items()):
                 self._drain(descriptor)
@@ -448,10 +455,10 @@ class Supervisor:
         self._agent, self._inbox, self._outbox = None, b"", b""
 
 
-def _exit_after(cleaners: list[Process]) -> NoReturn:
+def _exit_after(cleaners: list[Process], patience_s: float) -> NoReturn:
     # Close the sockets first, so that the agent and the peers see the run end now.
     os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-    deadline = time.monotonic() + CLEANER_GRACE_S
+    deadline = time.monotonic() + patience_s
     while any(process.alive() for process in cleaners) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
     for process in cleaners:
@@ -466,6 +473,7 @@ def main() -> None:
     """The entry point for a zygote's fork. It starts in the run's folder, with a listening socket."""
     survive_signals()
     supervise(int(sys.argv[1]))
+    os._exit(0)  # The next attempt is starting, and needs the CPU.
 
 
 def survive_signals() -> None:

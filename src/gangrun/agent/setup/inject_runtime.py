@@ -1,10 +1,10 @@
 """Writes a copy of gangrun's in-job API that any Python on the node can import."""
 
+import compileall
 import hashlib
 import py_compile
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,13 +37,10 @@ def write_runtime(data: Path) -> Path:
     return folder / "startup"
 
 
-@cache
-def compile_steps(runtime_dir: Path) -> None:
-    """Blocking. A rank that cannot write bytecode would compile `gangrun.steps` again at each restart."""
-    worker = runtime_dir.with_name("packages") / "gangrun/worker"
-    with impersonate(None), suppress(OSError, py_compile.PyCompileError):
-        for source in (*worker.glob("*.py"), *worker.glob("snapshots/*.py")):
-            py_compile.compile(str(source), doraise=True)
+def compile_runtime(runtime_dir: Path) -> None:
+    """Blocking. A rank that cannot write bytecode would compile the API and the patches at each restart."""
+    with impersonate(None):
+        compileall.compile_dir(runtime_dir.parent, quiet=2)
 
 
 def inject_patches(patches: Mapping[str, str], runtime_dir: Path, run_folder: Path) -> dict[str, str]:

@@ -15,7 +15,6 @@ import msgspec
 from gangrun.agent.blocking import cancellation_check, in_thread
 from gangrun.agent.files.job_files import JobFiles
 from gangrun.agent.files.peer_protocol import Request, SnapshotRequest
-from gangrun.agent.setup.inject_runtime import compile_steps
 from gangrun.agent.snapshots import transfer
 from gangrun.agent.snapshots.job_snapshots import close
 from gangrun.agent.snapshots.rank_links import RankLinks, RankStatus
@@ -42,14 +41,13 @@ class RunSnapshots:
     def __init__(
         self,
         files: JobFiles,
-        runtime_dir: Path,
         order: Prepare,
         folder: Path,
         changed: Callable[[], None],
         say: Callable[[str], None],
     ) -> None:
         self._files, self._job, self._order, self._folder = files, files.snapshots, order, folder
-        self._runtime_dir, self._changed, self._say = runtime_dir, changed, say
+        self._changed, self._say = changed, say
         self._ranks = range(order.first_rank, order.first_rank + order.grant.procs)
         self._links: RankLinks | None = None
         self._statuses: dict[int, RankStatus] = {}
@@ -92,8 +90,6 @@ class RunSnapshots:
         if self._links is None:
             return
         earlier, self._plan = self._plan, plan
-        if earlier is None:
-            self._spawn(in_thread(compile_steps, self._runtime_dir))
         self._tell_ranks()
         if plan.peer and (earlier is None or earlier.peer != plan.peer):
             if self._copying:

@@ -12,6 +12,7 @@ from gangrun.agent.context import AgentContext
 from gangrun.agent.job_dir import JobFolder
 from gangrun.agent.node.capacity import spare_memory
 from gangrun.agent.process.supervisor_client import MARKER, SupervisorClient
+from gangrun.agent.setup.inject_runtime import compile_runtime
 from gangrun.agent.setup.workspace import Workspace
 from gangrun.agent.warm import spare
 from gangrun.agent.warm.container import ContainerZygote
@@ -171,6 +172,7 @@ class WarmStartManager:
                 self.spare_recipe = self._pack()
                 if not self._warm or self._order.run.attempt == 1 or self._never or self._doubt_seen:
                     say(forecast)
+                await in_thread(compile_runtime, self._context.runtime_dir)
 
     async def run_ended(self, run_folder: Path, *, may_restart: bool) -> bool:
         """Leaves a zygote for the next run, also if this one was too short to start one. True if it does."""

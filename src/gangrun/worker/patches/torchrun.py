@@ -28,19 +28,22 @@ def patch(api: Any) -> None:
         _span_nodes(config)
         if getattr(config, "monitor_interval", None) == _TORCHS_MONITOR_S:
             config.monitor_interval = _MONITOR_S
-        if os.path.basename(sys.argv[0]) in ("torchrun", "accelerate", "accelerate-launch"):
-            atexit.register(_exit_at_once_if_failed)
-        return launch_agent(config, *args, **kwargs)
+        try:
+            return launch_agent(config, *args, **kwargs)
+        except Exception as error:
+            if os.path.basename(sys.argv[0]) in ("torchrun", "accelerate", "accelerate-launch"):
+                atexit.register(_exit_at_once, getattr(error, "sigval", 0))
+            raise
 
     api.launch_agent = launch_in_gang
 
 
-def _exit_at_once_if_failed() -> None:
+def _exit_at_once(signal: int) -> None:
     """The launcher has ended its workers and printed why. Unloading torch would only delay the restart."""
-    if isinstance(getattr(sys, "last_value", None), Exception):
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    uncaught = hasattr(sys, "last_value")
+    os._exit(128 + signal if signal and not uncaught else 1)  # the statuses of accelerate and of Python
 
 
 def _fit_processes(asked: int) -> None:

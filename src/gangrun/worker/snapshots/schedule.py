@@ -12,10 +12,10 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-_SNAPSHOT_SHARE = 0.024
+_SNAPSHOT_SHARE = 0.018
 _COPY_SHARE = 0.003
 _SAVE_SHARE = 0.003
-"""The most of the training time that each may cost."""
+"""The most of the training time that each may cost. The rest of 3% is for the wait for the slowest rank."""
 _COPY_S, _COPY_BYTES_PER_S = 0.001, 5e8
 _SAVE_S, _SAVE_BYTES_PER_S = 0.03, 1e8
 """CPU time on all machines together: a fixed part, and a rate."""

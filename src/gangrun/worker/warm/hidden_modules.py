@@ -38,6 +38,7 @@ class HiddenModuleFinder:
             self._needs[firsts.get(step.name.partition(".")[0], index)] |= step.needs
         self._firsts, self._torch = set(firsts.values()), firsts["torch"]
         self._draw = any(step.draws_from for step in steps)
+        self._copies = _find_copies(self._patched)
 
     def early_difference(self, ours: dict[str, str], theirs: dict[str, str]) -> tuple[str, str] | None:
         """Why and for which module the rank's variables, such as its secrets, rule out a warm start.
@@ -128,8 +129,7 @@ class HiddenModuleFinder:
         before = dict(names)
         self._after_import(name)
         for key in [key for key, old in before.items() if names.get(key, old) is not old]:
-            for module in (*sys.modules.values(), *self._hidden.values()):
-                theirs = object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
+            for theirs in self._copies.get(key, ()):
                 if key in theirs and theirs[key] is before[key]:
                     theirs[key] = names[key]
 
@@ -139,6 +139,25 @@ class HiddenModuleFinder:
             if finder is not self and (spec := getattr(finder, "find_spec", lambda *_: None)(name, None)):
                 return spec.origin if spec.origin != loaded else None
         return None
+
+
+def _find_copies(patched: Collection[str]) -> dict[str, list[dict[str, Any]]]:
+    """For each global of these modules: the globals of every module that has its value under its name.
+
+    The zygote searches, because a fork would copy every page that it reads.
+    """
+    spaces = {
+        name: object.__getattribute__(module, "__dict__")
+        for name, module in list(sys.modules.items())
+        if issubclass(type(module), ModuleType)
+    }
+    originals = {(key, id(value)) for name in patched for key, value in spaces.get(name, {}).items()}
+    copies: dict[str, list[dict[str, Any]]] = {}
+    for names in spaces.values():
+        for key, value in names.items():
+            if (key, id(value)) in originals:
+                copies.setdefault(key, []).append(names)
+    return copies
 
 
 class _Loader:

@@ -25,6 +25,7 @@ class Preloaded:
         self.variables, self.startup_writes = loader.variables, loader.startup_writes
         self.finder = HiddenModuleFinder(loader.steps, recipe["patched"])
         self._captured = repairs.find_captured_folders(loader.folders)
+        sys.path_importer_cache.clear()  # In a fork, freeing these would copy many pages.
 
     def changed_file(self) -> str | None:
         changed = fork_safety.first_changed(self._loader.stamps)
