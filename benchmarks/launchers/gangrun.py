@@ -71,7 +71,11 @@ class Gangrun(Launcher):
         found = []  # Nothing in a spare's zygote names the job.
         for process in (process for node in self.nodes for process in self.processes_on(node)):
             with suppress(psutil.Error):
-                found += [process] * " ".join(process.cmdline()).startswith("gang warm parent")
+                variables = process.environ()
+                is_fork = variables.get("GANG_RUN_DIR") and "GANG_JOB_ID" not in variables
+                found += [process] * (
+                    " ".join(process.cmdline()).startswith("gang warm parent") and not is_fork
+                )
         return found
 
     def stop(self):

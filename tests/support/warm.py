@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from support.cluster import job_processes
+from support.waiting import until
 
 FACTS = Path(__file__).with_name("facts.py")
 # Where torch is not the point: it loads at once, and does what ON_IMPORT says as it does.
@@ -102,6 +103,14 @@ class WarmJob:
                 if process.environ().get("GANG_JOB_ID") == self.id:
                     found.append(process)
         return found
+
+    def forks(self, attempt, amount=2):
+        """Waits for the supervisor and the ranks that are forked ahead for that attempt."""
+        return until(lambda: len(found := self.in_folder_of(attempt)) == amount and found, "the next forks")
+
+    def in_folder_of(self, attempt):
+        folders = self.cluster.root.glob(f"*/jobs/{self.id}-*/attempt_{attempt}")
+        return [process for folder in folders for process in job_processes(folder)]
 
     def parents(self):
         found = []

@@ -259,14 +259,14 @@ class Run:
         try:
             job.account = await isolation.admit(order.submitter, job.path)
             with impersonate(job.account):
-                self._create_folder()
                 cgroups = isolation.hold(job.account, job.path, order.grant)
-                self._warm_start.expect(order, self.folder, cgroups)
+                await self._warm_start.begin(order, self.folder, cgroups)
+                self._create_folder()
                 fork = partial(self._warm_start.fork_supervisor, self._aborted)
                 self._set_up_ahead = await self._warm_start.claim_container(
                     self._supervisor, self._log_setup, self._aborted
                 )
-                if self._set_up_ahead is None:
+                if self._set_up_ahead is None and not await self._warm_start.claim_forks(self._supervisor):
                     await self._supervisor.start(cgroups, fork)
                 if self._context.settings.tethered:
                     self._supervisor.send({"do": "tether"})

@@ -113,7 +113,7 @@ class RunManager(RunTable[Run]):
         log.info("Preparing attempt %d of job %s.", order.run.attempt, order.run.job)
         job = self._folder_of(order.run)
         job.unwanted = False
-        started_ahead = self._warm_start[job.id].has_container_for(order)
+        started_ahead = self._warm_start[job.id].has_folder_for(order)
         if (leftover := job.attempt(order.run.attempt)).exists() and not started_ahead:
             self._discard(leftover)
         run = self._add(job, order, conflicting)
@@ -180,12 +180,14 @@ class RunManager(RunTable[Run]):
             return
         async with self._building_ahead:
             job = JobFolder(self._ahead_path, order.run)
-            supervisor = SupervisorClient(job.path, _nothing, _nothing)
+            supervisor = SupervisorClient(job.path)
             try:
                 job.account = await self._context.isolation.admit(order.submitter, job.path)
                 with impersonate(job.account):
                     await supervisor.start()
-                    workspace = workspace_for(self._context, order.spec, job, job.path, supervisor, _nothing)
+                    workspace = workspace_for(
+                        self._context, order.spec, job, job.path, supervisor, lambda _: None
+                    )
                     if order.spare:
                         cgroups = self._context.isolation.hold(job.account, job.path, order.spare.grant)
                         await spare.load(order, workspace, job.path, cgroups, self._idle_zygotes)
@@ -198,7 +200,7 @@ class RunManager(RunTable[Run]):
             await self._end_and_remove(supervisor, job.path)
 
     async def _end_leftover(self, path: Path) -> None:
-        supervisor = SupervisorClient(path, _nothing, _nothing)
+        supervisor = SupervisorClient(path)
         await supervisor.attach()
         await self._end_and_remove(supervisor, path)
 
@@ -251,7 +253,3 @@ class RunManager(RunTable[Run]):
 def _remove_all(paths: list[Path]) -> None:
     for path in paths:
         remove(path)
-
-
-def _nothing(*_: object) -> None:
-    pass

@@ -294,6 +294,9 @@ class Supervisor:
                 self._target = ContainerTarget(command)
             case "tether":
                 self._ends_with_agent = not command.get("off")
+                if not self._ends_with_agent:  # What happened until now belongs to the attempt before.
+                    self._oom.forget()
+                    self._segments = SharedMemorySegments()
             case "mask":
                 self._spool.mask = Redactor(command["secrets"])
             case "stacks":

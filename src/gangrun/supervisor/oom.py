@@ -25,7 +25,7 @@ class _Counter:
     """A file in which the kernel counts its out-of-memory kills."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self.path = path
         self._count = self._read()
         self._rose_at: float | None = None
 
@@ -40,7 +40,7 @@ class _Counter:
         return self._rose_at is not None and time.monotonic() - self._rose_at < span_s
 
     def _read(self) -> int | None:
-        with suppress(OSError), open(self._path, "rb") as file:
+        with suppress(OSError), open(self.path, "rb") as file:
             if found := _COUNT.search(file.read()):
                 return int(found[1])
         return None
@@ -60,6 +60,12 @@ class OomWatch:
     def watch_container(self, pid: int) -> None:
         if (path := _counter_file(str(pid))) != self._own_file:
             self._job = _Counter(path)
+
+    def forget(self) -> None:
+        """Kills until now are no evidence."""
+        self._job, self._machine = _Counter(self._job.path), _Counter(self._machine.path)
+        self._read_log()
+        self._victims.clear()
 
     def sample(self) -> None:
         self._job.rose_within(_RECENT_S)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.cluster import Cluster
+from support.cluster import Cluster, send
 from support.waiting import until
 from support.warm import WarmJob, assert_alike, orders_folder, script, stand_in_for_torch
 
@@ -34,6 +34,8 @@ JOBS = {
     "stack": ([], "", ""),
     "orphans": ([], "", ""),
     "parent killed": ([], "", ""),
+    "ahead": ([], "", ""),
+    "ahead killed": ([], "", ""),
     "upgraded": ([], "", "import torch.upgraded"),
     "starved": (["--env", f"ON_IMPORT={_HOLD}"], "", ""),
     "suspended": ([], "", ""),
@@ -198,17 +200,47 @@ def test_a_killed_parent_means_one_cold_restart(jobs):
     job.forecast()
     (parent,) = job.parents()
     assert Path(f"/proc/{parent.pid}/oom_score_adj").read_text() == "1000\n"
+    forks = job.forks(2)
     parent.kill()
 
+    until(lambda: all(has_gone(fork.pid) for fork in forks), "the forks to free the parent's memory")
     assert not job.restart()["warm"]
     assert job.attempt(2, having="why_cold")["why_cold"] == "the warm parent was killed"
     job.forecast(2)
     assert job.restart(2)["warm"]
 
 
+def test_the_next_ranks_are_forked_ahead_with_all_that_is_loaded_and_end_with_the_job(jobs):
+    job = jobs["ahead"]
+    first = job.forks(2)
+    scores = [Path(f"/proc/{fork.pid}/oom_score_adj") for fork in first]
+    until(lambda: [path.read_text() for path in scores].count("1000\n") == 1, "a fork that is killed first")
+
+    job.order(1, "import torch._dynamo; time.sleep(999)")
+    assert "torch._dynamo" in job.forecast(2)
+    until(lambda: all(has_gone(fork.pid) for fork in first), "the forks that lack that module to go")
+    waiting = [fork.pid for fork in job.forks(2)]
+
+    facts = job.restart()
+    assert facts["pid"] in waiting
+    assert_alike(job.facts(1), facts)
+    last = job.forks(3)
+    job.order(2, "")
+    assert job.cluster.wait_for_end(job.id)["attempts"][1]["warm_nodes"] == 1
+    until(lambda: all(has_gone(fork.pid) for fork in last), "the unused forks to go")
+
+
+def test_a_restart_is_warm_after_the_waiting_forks_were_killed(jobs):
+    job = jobs["ahead killed"]
+    send(forks := job.forks(2), signal.SIGKILL)
+    until(lambda: all(has_gone(fork.pid) for fork in forks), "the forks to go")
+
+    assert job.restart()["warm"]
+
+
 def test_a_library_that_changed_on_disk_is_loaded_afresh(jobs, library):
     job = jobs["upgraded"]
-    job.forecast()
+    job.forks(2)
     (library / "torch/upgraded.py").write_text("print('a new release')")
 
     assert not job.restart()["warm"]
@@ -351,8 +383,9 @@ def test_a_restarted_agent_adopts_warm_ranks_and_makes_a_new_parent(cluster, lib
     rank = restarted_warm(job)["pid"]
     until(hung.parents, "a parent that never finishes loading")
 
+    job.forks(3)
     node.kill()
-    until(lambda: not (job.parents() or hung.parents()), "the parents to go with their agent")
+    until(lambda: not (job.parents() or hung.parents() or job.in_folder_of(3)), "all to go with their agent")
     node.start()
 
     job.forecast(2)

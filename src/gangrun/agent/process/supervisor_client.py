@@ -118,7 +118,12 @@ _fork_server = ForkServerClient(*own_python(_BOOT.format("fork_server")), HOME)
 class SupervisorClient:
     """Starts or adopts a run's supervisor, sends it commands, and tracks its status."""
 
-    def __init__(self, folder: Path, on_status: Callable[[], None], on_output: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        on_status: Callable[[], None] = lambda: None,
+        on_output: Callable[[], None] = lambda: None,
+    ) -> None:
         self._folder, self._on_status, self._on_output = folder, on_status, on_output
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None

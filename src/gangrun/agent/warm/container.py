@@ -10,16 +10,15 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from gangrun.agent.containers.container_workspace import ContainerWorkspace
 from gangrun.agent.context import AgentContext
-from gangrun.agent.job_dir import JobFolder, remove
+from gangrun.agent.job_dir import JobFolder
 from gangrun.agent.process.supervisor_client import MARKER, SupervisorClient
+from gangrun.agent.warm.next_supervisor import NextSupervisor
 from gangrun.agent.warm.recipe import Recipe
 from gangrun.agent.warm.zygote_client import Launch, ZygoteClient, ZygoteMessage
 from gangrun.agent.websocket import short_path
-from gangrun.model.agent_protocol import Prepare, RunId
+from gangrun.model.agent_protocol import Prepare
 from gangrun.model.errors import GangError
 
 _SOCKET = "zygote.sock"
@@ -40,11 +39,10 @@ class ContainerZygote(ZygoteClient):
         left_out: dict[str, str],
         cgroups: Sequence[Path],
     ) -> None:
-        self._order = replace(order, run=RunId(order.run.job, order.run.uid, order.run.attempt + 1))
-        self._folder = job.attempt(self._order.run.attempt)
-        self._supervisor = SupervisorClient(self._folder, _nothing, _nothing)
+        self._next = NextSupervisor(job, order)
+        self._folder, self._supervisor = self._next.folder, self._next.client
         self._context, self._job = context, job
-        self._container_is_up = self.claimed = False
+        self._container_is_up = False
         self._starts = count()
         super().__init__(launch, recipe, left_out, cgroups)
 
@@ -54,54 +52,32 @@ class ContainerZygote(ZygoteClient):
 
     def suits(self, order: Prepare) -> bool:
         """Whether the run would start the same container."""
-        ours, theirs = ((o.run, o.spec, o.grant, o.containers, o.submitter) for o in (self._order, order))
-        return self._container_is_up and self.alive and not self.claimed and ours == theirs
+        return self._container_is_up and self.alive and self._next.suits(order)
 
     async def claim(self, supervisor: SupervisorClient, say: Callable[[str], None]) -> ContainerWorkspace:
-        """Connects the run's `supervisor`. From now on, the run is responsible for ending the container."""
-        self.claimed = True
-        self._supervisor.send({"do": "tether", "off": True})
-        await self._supervisor.until(lambda: not self._supervisor.status.tethered)
-        self._supervisor.detach()
-        await supervisor.attach()
-        await supervisor.until(lambda: supervisor.has_status)
+        await self._next.claim(supervisor)
         self._workspace.pass_to(supervisor, say)
         return self._workspace
 
     async def serve(self) -> bool:
         """Makes the zygote serve the run's stubs. False if it cannot."""
-        self._send({"do": "serve", "cwd": str(self._folder)})
-        if not (await self._answers.get()).checked:
-            self.close()
-        return self.ready
+        return await self._confirm({"do": "serve", "cwd": str(self._folder)})
 
     async def _start_with_retries(self) -> None:
         try:
             await super()._start_with_retries()
         finally:
-            if not self.claimed:
+            if not self._next.claimed:
                 self._supervisor.detach()  # which ends the container
 
     async def _start_container(self) -> None:
-        remove(self._folder)
-        self._folder.mkdir()
-        try:
-            await self._supervisor.start(self._cgroups)
-        except asyncio.CancelledError:
-            # The supervisor runs already. Unless it is tethered, it waits for an agent for ever.
-            await self._supervisor.attach()
-            await self._tether()
-            raise
-        await self._tether()
+        await self._next.start(self._cgroups)
+        order = self._next.order
         self._workspace = ContainerWorkspace(
-            self._context, self._order.spec, self._job, self._folder, self._supervisor, _nothing
+            self._context, order.spec, self._job, self._folder, self._supervisor, lambda _: None
         )
-        await self._workspace.set_up(self._order)
+        await self._workspace.set_up(order)
         self._container_is_up = True
-
-    async def _tether(self) -> None:
-        self._supervisor.send({"do": "tether"})
-        await self._supervisor.until(lambda: self._supervisor.status.tethered)
 
     async def _run(self) -> ZygoteMessage:
         if not self._container_is_up:
@@ -126,7 +102,3 @@ class ContainerZygote(ZygoteClient):
             credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             self._pid = _CREDENTIALS.unpack(credentials)[0]
             return await self._listen(link)
-
-
-def _nothing(*_: object) -> None:
-    pass

@@ -17,6 +17,7 @@ from gangrun.agent.setup.workspace import Workspace
 from gangrun.agent.warm import spare
 from gangrun.agent.warm.container import ContainerZygote
 from gangrun.agent.warm.idle import RESERVED_S, IdleZygotes
+from gangrun.agent.warm.next_supervisor import NextForks
 from gangrun.agent.warm.recipe import Recipe, shareable
 from gangrun.agent.warm.run_files import RunFiles, UnfitError
 from gangrun.agent.warm.zygote_client import ROOM_BYTES, Launch, ZygoteClient
@@ -31,6 +32,8 @@ _SLOW_POLL_S = 2.0
 _WATCH_CLOSELY_S = 60.0
 _QUIET_S = 1.0
 """The ranks have finished their imports once they have logged none for this long."""
+_FORK_AFTER_S = 0.5
+"""The next attempt's forks are made when the present ranks have started, so as not to slow them."""
 _HURRY_S = 60.0
 _MOST_DOUBTS = 3
 _TOO_SHORT = "the attempt before had not imported torch"
@@ -53,21 +56,29 @@ class WarmStartManager:
         self._files: RunFiles | None = None
         self._serving: ContainerZygote | None = None
         """The zygote in the present run's container."""
+        self._next: NextForks | None = None
         self._close_timer: asyncio.TimerHandle | None = None
         self.spare_recipe: bytes | None = None
         """What a spare node needs to load the same zygote."""
 
-    def has_container_for(self, order: Prepare) -> bool:
-        """Whether the run's folder and container were made ahead. A container that does not suit is ended."""
+    def has_folder_for(self, order: Prepare) -> bool:
+        """Whether the run's folder was made ahead. A container that does not suit the run is ended."""
         if self._close_timer:
             self._close_timer.cancel()
         if isinstance(self._zygote, ContainerZygote) and not self._zygote.suits(order):
             self._why_cold = "its next container was not ready, or its share of the node has changed"
             self.close()
-        return isinstance(self._zygote, ContainerZygote)
+        return isinstance(self._zygote, ContainerZygote) or bool(
+            self._next and self._next.order.run == order.run
+        )
 
-    def expect(self, order: Prepare, run_folder: Path, cgroups: Sequence[Path]) -> None:
-        """Call it when a run of the job begins on this node."""
+    async def begin(self, order: Prepare, run_folder: Path, cgroups: Sequence[Path]) -> None:
+        """Call it when a run of the job begins on this node, before anything is put in its folder."""
+        self._expect(order, run_folder, cgroups)
+        if self._next and not await self._next.end_unless_usable(self._zygote, order):
+            self._next = None
+
+    def _expect(self, order: Prepare, run_folder: Path, cgroups: Sequence[Path]) -> None:
         self._order, self._cgroups, self._files = order, cgroups, RunFiles(run_folder)
         self._launch: Launch | None = None
         self._forked = self._warm = self._other_program = self._doubt_seen = self.uses_stubs = False
@@ -79,6 +90,17 @@ class WarmStartManager:
             self._borrowed |= borrowed
             self._zygote.move(self._job_folder, cgroups)
             self._recipe, self._left_out = self._zygote.recipe, self._zygote.left_out
+
+    async def claim_forks(self, supervisor: SupervisorClient) -> bool:
+        """Connects `supervisor` to the one that was forked ahead, if there is one."""
+        forks, zygote, self._next = self._next, self._zygote, None
+        if forks is None or zygote is None:
+            return False
+        await forks.claim(supervisor)
+        self._forked = await zygote.check_files()
+        if not self._forked:
+            self._record_failure(zygote)
+        return True
 
     async def claim_container(
         self, supervisor: SupervisorClient, say: Callable[[str], None], unwanted: asyncio.Event
@@ -104,8 +126,7 @@ class WarmStartManager:
             return False
         await _until_loaded(zygote, unwanted)
         self._files.path.mkdir(exist_ok=True)
-        ranks = self._order.grant.procs if zygote.is_direct else 0
-        forked = zygote.ready and await zygote.fork_supervisor({**request, "ranks": ranks}, descriptors)
+        forked = zygote.ready and await zygote.fork_supervisor(request, descriptors, self._order.grant.procs)
         self._forked = zygote.ready and forked
         if not self._forked:
             self._record_failure(zygote)
@@ -141,7 +162,7 @@ class WarmStartManager:
 
     def adopt(self, order: Prepare, run_folder: Path, cgroups: Sequence[Path], pid: int) -> None:
         """The zygote died with the earlier agent, so take its command and variables from a live rank."""
-        self.expect(order, run_folder, cgroups)
+        self._expect(order, run_folder, cgroups)
         assert self._files is not None
         self._why_cold, self._recipe = "the agent had just restarted", self._files.saved()
         rank = process_tree.look_up(pid)
@@ -160,6 +181,7 @@ class WarmStartManager:
         if self._recipe:
             files.save(self._recipe)
         sizes, since = files.log_sizes(), time.monotonic()
+        fork_at = since + _FORK_AFTER_S
         while files is self._files and not self._never:
             settled = time.monotonic() - since > (_SLOW_POLL_S if self._said else _WATCH_CLOSELY_S)
             await asyncio.sleep(_SLOW_POLL_S if settled else _POLL_S)
@@ -167,6 +189,8 @@ class WarmStartManager:
                 since = time.monotonic()
             elif time.monotonic() - since >= _QUIET_S:
                 await self._update(files)
+            if files is self._files and time.monotonic() >= fork_at:
+                self._fork_ahead()
             if files is self._files and (forecast := self._forecast()) and forecast != self._said:
                 self._said = forecast
                 self.spare_recipe = self._pack()
@@ -181,8 +205,9 @@ class WarmStartManager:
             return False
         if self._serving:
             self._serving.close()
+        if unused := self if self._is_contained else self._next:
+            self._close_timer = asyncio.get_running_loop().call_later(RESERVED_S * may_restart, unused.close)
         if self._is_contained:
-            self._close_timer = asyncio.get_running_loop().call_later(RESERVED_S * may_restart, self.close)
             return False
         if self._launch is not None and (may_restart or self._idle.for_other_jobs):
             await self._update(files)
@@ -198,6 +223,8 @@ class WarmStartManager:
         return doubt.why if doubt else "it ran another program" if self._other_program else None
 
     def close(self) -> None:
+        if self._next is not None:
+            self._next.close()
         if self._zygote is not None:
             self._zygote.close()
             self._zygote = None
@@ -212,6 +239,12 @@ class WarmStartManager:
         if "GANG_SBATCH_DIR" in plan["env"]:
             return "its ranks are started by srun"
         return "its ranks are started by MPI" if "GANG_MPI_DIR" in plan["env"] else None
+
+    def _fork_ahead(self) -> None:
+        zygote, earlier = self._zygote, self._next
+        up_to_date = earlier and earlier.is_from(zygote, self._order)
+        if zygote and zygote.ready and not (up_to_date or self._is_contained):
+            self._next = NextForks(self._job, self._order, zygote, self._cgroups, earlier)
 
     def _pack(self) -> bytes | None:
         spec, zygote = self._order.spec, self._zygote

@@ -88,11 +88,12 @@ class ZygoteClient:
         self._imports_sent = 0
         self._labels: dict[str, str] = {}
         self._answers: asyncio.Queue[ZygoteMessage] = asyncio.Queue()
-        self._task = asyncio.create_task(self._start_with_retries())
+        self._asking = asyncio.Lock()
+        self.ended = asyncio.create_task(self._start_with_retries())
 
     @property
     def alive(self) -> bool:
-        return not (self._task.done() or self._task.cancelling())
+        return not (self.ended.done() or self.ended.cancelling())
 
     @property
     def ready(self) -> bool:
@@ -112,7 +113,7 @@ class ZygoteClient:
 
     def close(self) -> None:
         if self.alive:
-            self._task.cancel()
+            self.ended.cancel()
         self.load_finished.set()
 
     def extend(self, recipe: Recipe) -> None:
@@ -142,15 +143,17 @@ class ZygoteClient:
         self._end_low_priority()
         self._send({"do": "hurry"})
 
-    async def fork_supervisor(self, request: dict[str, object], descriptors: list[int]) -> bool:
+    async def fork_supervisor(self, request: dict[str, object], descriptors: list[int], procs: int) -> bool:
         """Whether a supervisor has started. Its ranks may be warm only if the zygote is still `ready`."""
         forked = checked = False
         try:
             with impersonate(None):
                 for group in self._cgroups:
                     (group / "cgroup.procs").write_text(str(self._pid))
-            self._send({"do": "fork", **request}, descriptors)
-            async with asyncio.timeout(_ANSWER_S):
+            async with self._asking, asyncio.timeout(_ANSWER_S):
+                if not self.ready:
+                    return False
+                self._send({"do": "fork", **request, "ranks": procs if self.is_direct else 0}, descriptors)
                 while not (forked and checked) and (answer := await self._answers.get()) != ZygoteMessage():
                     forked, checked = forked or answer.forked, checked or answer.checked
         except OSError:
@@ -160,6 +163,20 @@ class ZygoteClient:
         if not (forked and checked):
             self.close()
         return forked
+
+    async def check_files(self) -> bool:
+        """Whether its forks are still usable. The zygote ends if a file that it loaded has changed."""
+        return await self._confirm({"do": "check"})
+
+    async def _confirm(self, request: dict[str, object]) -> bool:
+        checked = False
+        with suppress(TimeoutError):
+            async with self._asking, asyncio.timeout(_ANSWER_S):
+                self._send(request)
+                checked = self.alive and (await self._answers.get()).checked
+        if not checked:
+            self.close()
+        return self.ready
 
     def _send(self, request: dict[str, object], descriptors: Sequence[int] = ()) -> None:
         """If the zygote has gone, `_listen` sees that."""

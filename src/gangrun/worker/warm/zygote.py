@@ -81,13 +81,17 @@ class _Zygote:
                     signal.signal(signal.SIGCHLD, self._on_child)
                     self._title.die_in_turn()
                     return self._start_run(request, folder, *descriptors), folder
-                # The supervisor is starting meanwhile.
-                if changed := self.preloaded.changed_file():
-                    self._send(unfit=changed, stale=True)
-                    os._exit(0)
-                self._send(checked=True)
+                self._check_files()  # The supervisor is starting meanwhile.
+            elif request["do"] == "check":
+                self._check_files()
             for descriptor in descriptors:
                 os.close(descriptor)
+
+    def _check_files(self) -> None:
+        if changed := self.preloaded.changed_file():
+            self._send(unfit=changed, stale=True)
+            os._exit(0)
+        self._send(checked=True)
 
     def _label(self, labels: dict[str, str]) -> None:
         """An idle zygote has no labels, and keeps no job's folder in use."""
@@ -134,8 +138,11 @@ class _Zygote:
             if pid == 0:
                 for descriptor in (self._agent.detach(), ours.detach(), listener, *links.values()):
                     os.close(descriptor)
+                self._title.die_first()  # A fork that waits for the next attempt holds the zygote's memory.
                 if stubs is None:
-                    return rank.start_from(theirs)
+                    start = rank.start_from(theirs)
+                    self._title.die_in_turn()
+                    return start
                 return stub_server.StubServer(folder, stubs, theirs).serve(self._obstacle)
             theirs.close()
             links[pid] = ours.detach()
@@ -143,6 +150,7 @@ class _Zygote:
 
     def _obstacle(self, start: rank.Start) -> str | None:
         """A shell script may have chosen another Python, or installed packages, since the run began."""
+        self._title.die_in_turn()
         options, words = recorder.split_command(start.argv) or ([], [""])
         if not self.preloaded.is_same_python(start.python, options, start.env):
             return "its command starts another Python, or gives it other options"
