@@ -108,6 +108,12 @@ class WarmJob:
         """Waits for the supervisor and the ranks that are forked ahead for that attempt."""
         return until(lambda: len(found := self.in_folder_of(attempt)) == amount and found, "the next forks")
 
+    def waiting(self, attempt):
+        """That attempt's supervisor and its one fork, once the supervisor has started."""
+        until(lambda: list(self.cluster.root.glob(f"*/jobs/{self.id}-*/attempt_{attempt}/spool")), "a spool")
+        first, second = self.forks(attempt)
+        return (first, second) if second.ppid() == first.pid else (second, first)
+
     def in_folder_of(self, attempt):
         folders = self.cluster.root.glob(f"*/jobs/{self.id}-*/attempt_{attempt}")
         return [process for folder in folders for process in job_processes(folder)]

@@ -384,6 +384,7 @@ class Supervisor:
             "container_pid": self._target.container_pid,
             "folder_deleted": self._folder_deleted,
             "tethered": self._ends_with_agent,
+            "forks_ready": not self._launched and self._forks.are_ready(),
             "refused": self._refused,
         }
         line = json.dumps(status).encode() + b"\n"

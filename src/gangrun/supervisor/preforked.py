@@ -4,6 +4,7 @@ import json
 import os
 import socket
 
+from gangrun.supervisor.process_tree import look_up
 from gangrun.supervisor.protocol import ProcessSpec
 
 _FORKS, _STUB_SERVER = "GANG_WARM_FORKS", "GANG_WARM_STUBS"
@@ -18,6 +19,11 @@ class PreforkedRanks:
             [(pid, socket.socket(fileno=link)) for pid, link in json.loads(os.environ.get(name, "[]"))]
             for name in (_FORKS, _STUB_SERVER)
         )
+
+    def are_ready(self) -> bool:
+        """Whether there are forks, and none was killed or frozen while it waited."""
+        forks = [look_up(pid) for pid, _ in (*self._waiting, *self._stub_servers)]
+        return bool(forks) and all(p and p.parent == os.getpid() and p.state not in "TtZ" for p in forks)
 
     def start(self, plan: ProcessSpec, outputs: list[int]) -> int | None:
         """Returns the pid, or None if no live fork is left."""

@@ -160,6 +160,8 @@ class Status(TypedDict, total=False):
     folder_deleted: bool
     """The run's folder was deleted, so the supervisor ends the run."""
     tethered: bool
+    forks_ready: bool
+    """Before the launch: the forks of a zygote can still be used."""
     refused: list[str]
     """Why each refused command was refused."""
 

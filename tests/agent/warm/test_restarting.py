@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.cluster import Cluster, send
+from support.cluster import Cluster
 from support.waiting import until
 from support.warm import WarmJob, assert_alike, orders_folder, script, stand_in_for_torch
 
@@ -111,8 +111,15 @@ def restarted_warm(job):
     return facts
 
 
+def state_of(pid):
+    try:
+        return psutil.Process(pid).status()
+    except psutil.NoSuchProcess:
+        return psutil.STATUS_DEAD
+
+
 def has_gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return state_of(pid) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 
 
 @pytest.mark.parametrize("name", ["module", "text", "function"])
@@ -230,12 +237,19 @@ def test_the_next_ranks_are_forked_ahead_with_all_that_is_loaded_and_end_with_th
     until(lambda: all(has_gone(fork.pid) for fork in last), "the unused forks to go")
 
 
-def test_a_restart_is_warm_after_the_waiting_forks_were_killed(jobs):
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize("victim", ["rank", "supervisor"])
+def test_a_restart_is_warm_whatever_happened_to_the_waiting_forks(jobs, victim, signum):
     job = jobs["ahead killed"]
-    send(forks := job.forks(2), signal.SIGKILL)
-    until(lambda: all(has_gone(fork.pid) for fork in forks), "the forks to go")
+    attempt = len(job.cluster.job(job.id)["attempts"])
+    forks = job.waiting(attempt + 1)
+    process = forks[victim == "rank"]
 
-    assert job.restart()["warm"]
+    process.send_signal(signum)
+    until(lambda: has_gone(process.pid) or state_of(process.pid) == psutil.STATUS_STOPPED, "its effect")
+
+    assert job.restart(attempt)["warm"]
+    until(lambda: all(has_gone(fork.pid) for fork in forks), "the unused forks to go")
 
 
 def test_a_library_that_changed_on_disk_is_loaded_afresh(jobs, library):

@@ -72,6 +72,7 @@ class SupervisorStatus:
         self.container_pid = status.get("container_pid", 0)
         self.folder_deleted = status.get("folder_deleted", False)
         self.tethered = status.get("tethered", False)
+        self.forks_ready = status.get("forks_ready", False)
         self.refused = status.get("refused", [])
 
 

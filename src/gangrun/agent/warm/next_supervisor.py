@@ -1,6 +1,8 @@
 """The next attempt's folder and supervisor, made while the present attempt runs."""
 
 import asyncio
+import os
+import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,10 +10,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gangrun.agent.job_dir import JobFolder, remove
-from gangrun.agent.process.supervisor_client import Fork, SupervisorClient
+from gangrun.agent.process.supervisor_client import Fork, SupervisorClient, is_supervisor
 from gangrun.agent.warm.run_files import RunFiles
 from gangrun.agent.warm.zygote_client import ZygoteClient
 from gangrun.model.agent_protocol import Prepare, RunId
+from gangrun.supervisor.process_tree import everyone
+
+_ANSWER_S = 5.0
+"""A restart waits this long for a supervisor that may be frozen. Then it kills it, and forks another."""
 
 
 class NextSupervisor:
@@ -43,8 +49,7 @@ class NextSupervisor:
     async def claim(self, supervisor: SupervisorClient) -> None:
         """Connects the run's `supervisor`. From now on, the run is responsible for ending it."""
         self.claimed = True
-        self.client.send({"do": "tether", "off": True})
-        await self.client.until(lambda: not self.client.status.tethered)
+        await self._untether()
         self.client.detach()
         await supervisor.attach()
         await supervisor.until(lambda: supervisor.has_status)
@@ -52,6 +57,11 @@ class NextSupervisor:
     async def _tether(self) -> None:
         self.client.send({"do": "tether"})
         await self.client.until(lambda: self.client.status.tethered)
+
+    async def _untether(self) -> None:
+        if self.client.status.tethered:
+            self.client.send({"do": "tether", "off": True})
+            await self.client.until(lambda: not self.client.status.tethered)
 
 
 class NextForks(NextSupervisor):
@@ -66,7 +76,7 @@ class NextForks(NextSupervisor):
         earlier: "NextForks | None",
     ) -> None:
         super().__init__(job, order)
-        self._zygote, self._imports, self._forked = zygote, len(zygote.recipe.imports), False
+        self._zygote, self._imports = zygote, len(zygote.recipe.imports)
         self._started = asyncio.Event()
         self._closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._task = asyncio.create_task(self._keep(cgroups, earlier))
@@ -77,11 +87,17 @@ class NextForks(NextSupervisor):
 
     async def end_unless_usable(self, zygote: ZygoteClient | None, order: Prepare) -> bool:
         """Returns whether it stays. Otherwise its folder is gone."""
-        await self._started.wait()
-        if self._forked and not self._closed.done() and self.suits(order) and self._has_all_of(zygote):
-            return True
-        await self._end()
-        return False
+        deadline = asyncio.get_running_loop().call_later(_ANSWER_S, self._kill)
+        try:
+            await self._started.wait()
+            if self.suits(order) and self._has_all_of(zygote):
+                await self._untether()  # The answer has the present state of the forks.
+                if self.client.status.forks_ready and not (self.client.gone or self._closed.done()):
+                    return True
+            await self._end()
+            return False
+        finally:
+            deadline.cancel()
 
     async def claim(self, supervisor: SupervisorClient) -> None:
         self.close()
@@ -116,5 +132,11 @@ class NextForks(NextSupervisor):
 
     async def _fork(self, request: dict[str, object], descriptors: list[int]) -> bool:
         RunFiles(self.folder).path.mkdir()
-        self._forked = await self._zygote.fork_supervisor(request, descriptors, self.order.grant.procs)
-        return self._forked
+        return await self._zygote.fork_supervisor(request, descriptors, self.order.grant.procs)
+
+    def _kill(self) -> None:
+        self.close()
+        for process in filter(is_supervisor, everyone()):
+            with suppress(OSError):
+                if os.path.samefile(f"/proc/{process.pid}/cwd", self.folder):
+                    process.send(signal.SIGKILL)
