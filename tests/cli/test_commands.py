@@ -178,6 +178,24 @@ def test_filters_choose_what_ps_lists_and_cancel_ends(trio):
 
 
 @pytest.mark.slow
+def test_held_and_suspended_jobs_are_told_apart_from_other_queued_jobs(trio):
+    held, suspended, waiting = (
+        trio.submit("--name", "paused", "-N", 9, *flags, "true") for flags in (["--hold"], [], [])
+    )
+    trio.gang("suspend", suspended)
+
+    def listed(*words):
+        return [job["id"] for job in trio.json("ps", "--name", "paused", "--state", *words)]
+
+    assert listed("held") == [held]
+    assert listed("held,suspended", "--limit", 1) == [suspended]
+    assert listed("held,queued") == [held, suspended, waiting]
+    rows = [line.split() for line in trio.gang("compare", held, suspended, waiting).stdout.splitlines()[1:]]
+    assert {row[0]: row[1] for row in rows} == {held: "held", suspended: "suspended", waiting: "queued"}
+    assert [job["id"] for job in trio.json("cancel", "--name", "paused", "--state", "held")] == [held]
+
+
+@pytest.mark.slow
 def test_ps_leaves_out_old_jobs_only_once_they_have_ended(trio):
     old = trio.submit("--hold", "--name", "many", "true")
     trio.gang("cancel", trio.submit("--hold", "--name", "many", "--array", "1-25", "true"))

@@ -4,7 +4,7 @@ import click
 
 from gangrun.cli.completion import complete_job
 from gangrun.cli.context import ServerCommand, client_for, json_option
-from gangrun.client.display import terminal
+from gangrun.client.display import job_status, terminal
 from gangrun.client.metrics import compare_jobs
 from gangrun.model.compare import ComparedJob
 from gangrun.model.metrics import Number
@@ -47,7 +47,8 @@ def compare(jobs: tuple[str, ...], metric: str | None, highest: bool, as_json: b
 
 
 def _row(job: ComparedJob, named: bool, columns: list[str]) -> list[object]:
-    texts = [*[job.name] * named, job.state, *(job.settings.get(name, "-") for name in columns)]
+    state = job_status.state_or_pause(job.state, job.pause)
+    texts = [*[job.name] * named, state, *(job.settings.get(name, "-") for name in columns)]
     figures = (job.best, job.best_step, job.last, job.last_step)
     return [job.id, *map(_keep_ends, texts), *map(_figure, figures)]
 

@@ -10,7 +10,7 @@ import click
 
 from gangrun.cli.completion import complete_job, job_argument, jobs_argument
 from gangrun.cli.context import ServerCommand, client_for, duration, existing_client, json_option
-from gangrun.cli.ps import UNENDED, filter_options
+from gangrun.cli.ps import PAUSES, UNENDED, filter_options, jobs_in_states
 from gangrun.client.api_client import ApiClient, id_order
 from gangrun.client.display import job_status, terminal
 from gangrun.client.options.job_options import parse_options
@@ -85,14 +85,14 @@ def cancel(jobs: tuple[str, ...], states: list[str], now: bool, as_json: bool, *
 
 def _matching(ids: Sequence[str], states: list[str], filters: dict[str, Any]) -> list[str]:
     client = existing_client()
-    wanted = [state for state in states or UNENDED if state in UNENDED]
+    wanted = [state for state in states or UNENDED if state in UNENDED + PAUSES]
     if client is None or not wanted:
         return []
     if not filters["user"] and (caller := client.info()).role != "admin":
         filters = filters | {"user": caller.user}
     found = [
         job
-        for job in client.jobs(states=wanted, **filters)
+        for job in jobs_in_states(client, wanted, filters)
         if not ids or job.id in ids or job.id.partition(".")[0] in ids
     ]
     # Cancel queued jobs first. Otherwise they would start on the nodes that the running jobs free.

@@ -12,18 +12,20 @@ from gangrun.cli.context import F, ServerCommand, existing_client, json_option, 
 from gangrun.client.api_client import EVERYTHING, ApiClient, id_order
 from gangrun.client.display import job_status, terminal
 from gangrun.model.api import JobSummary
-from gangrun.model.job import JobState
+from gangrun.model.job import JobState, Pause
 from gangrun.model.units import format_duration
 
 UNENDED = [state.value for state in JobState if not state.final]
 _ENDED = [state.value for state in JobState if state.final]
+PAUSES = [pause.value for pause in Pause]
+_STATES = UNENDED + PAUSES + _ENDED
 _RECENT = 20
 _NAME_WIDTH = 30
 _SETTINGS_WIDTH = 80
 
 
 def _states(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[str]:
-    choice = click.Choice(UNENDED + _ENDED, case_sensitive=False)
+    choice = click.Choice(_STATES, case_sensitive=False)
     words = [word.strip() for text in given for word in text.split(",")]
     return [choice.convert(word.replace("canceled", "cancelled"), param, ctx) for word in words]
 
@@ -42,8 +44,8 @@ def filter_options(command: F) -> F:
         metavar="STATE",
         multiple=True,
         callback=_states,
-        shell_complete=lambda ctx, param, typed: [s for s in UNENDED + _ENDED if s.startswith(typed)],
-        help=f"Only jobs in this state: {', '.join(UNENDED + _ENDED)}. Repeatable.",
+        shell_complete=lambda ctx, param, typed: [s for s in _STATES if s.startswith(typed)],
+        help=f"Only jobs in this state: {', '.join(_STATES)}. Repeatable.",
     )
     return user(name(queue(state(command))))
 
@@ -69,7 +71,7 @@ def ps(states: list[str], everything: bool, limit: int | None, as_json: bool, **
     jobs: list[JobSummary] = []
     hidden = False
     if client and (everything or states or limit or filters["array"]):
-        jobs = client.jobs(states=states, limit=limit or EVERYTHING, **filters)
+        jobs = jobs_in_states(client, states, filters, limit or EVERYTHING)
     elif client:
         jobs, hidden = _unended_and_recent(client, filters)
     jobs.sort(key=id_order)
@@ -82,6 +84,21 @@ def ps(states: list[str], everything: bool, limit: int | None, as_json: bool, **
         terminal.err("No job matches." if filtered else "No jobs yet. Start one with `gang run`.")
     if hidden and not as_json:
         terminal.err("Older jobs are left out: `gang ps --all` lists them.")
+
+
+def jobs_in_states(
+    client: ApiClient, states: list[str], filters: dict[str, Any], limit: int = EVERYTHING
+) -> list[JobSummary]:
+    """Newest first. `states` may name pauses, and `queued` includes the paused jobs."""
+    if not set(states) & set(PAUSES):
+        return client.jobs(states=states, limit=limit, **filters)
+    # Filtered here, since an older server ignores a filter by pause, and `gang cancel` would end too much.
+    found = client.jobs(states=[JobState.QUEUED if s in PAUSES else s for s in states], **filters)
+    return [
+        job
+        for job in found
+        if job.state in states or job_status.state_or_pause(job.state, job.pause) in states
+    ][:limit]
 
 
 def _unended_and_recent(client: ApiClient, filters: dict[str, Any]) -> tuple[list[JobSummary], bool]:

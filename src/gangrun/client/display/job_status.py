@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from gangrun.client.display.terminal import date_time, first_few, sentence
 from gangrun.model.api import Explanation, JobSummary, JobView
-from gangrun.model.job import Cause, JobState, Remedy
+from gangrun.model.job import Cause, JobState, Pause, Remedy
 from gangrun.model.units import count, format_duration
 
 _MAX_SECONDARY_KINDS = 5
@@ -15,6 +15,11 @@ _REMEDIES = {
     Remedy.MOVE: "The job now prefers other nodes.",
     Remedy.REMOVE_GPU: "That GPU was taken out of service: see `gang nodes`.",
 }
+
+
+def state_or_pause(state: JobState, pause: Pause | None) -> str:
+    """A job that is being suspended has its pause while it still runs."""
+    return pause if pause and state is JobState.QUEUED else state
 
 
 def headline(job: JobSummary) -> str:
