@@ -146,6 +146,7 @@ def test_jobs_that_cannot_be_replayed_are_counted_aloud(run):
     result = run("--json", trace=TRACE + "5,0,60,24,,,\n6,0,,8,,,\n7,0,60,0,,,\n")
     assert figures(result)["skipped"] == 2
     assert "larger than the cluster" in result.stderr and "unknown duration" in result.stderr
+    assert "1 job with no GPU" in result.stderr and not run().stderr
 
 
 def test_a_fault_costs_the_outage_and_the_work_since_the_last_checkpoint(run, tmp_path):

@@ -123,6 +123,11 @@ def simulate(
         terminal.warn(f"Left out {count(jobs.incomplete, 'job')} of unknown duration or size.")
     if not (jobs.has_users or settings["ignore_users"]) and any(job.user for job in jobs.jobs):
         terminal.warn("Over a tenth of the jobs name no user, so fair share is left out.")
+    if without_gpus := sum(not job.gpus for job in jobs.jobs):
+        terminal.warn(
+            f"The trace has {count(without_gpus, 'job')} with no GPU. A replay shares out only GPUs, so such "
+            "a job counts as a one-node job that hardly waits. Give it the GPUs of its nodes, or remove it."
+        )
     if history.too_large:
         terminal.warn(f"Left out {count(history.too_large, 'job')} larger than the cluster.")
     result = figures(history, jobs.incomplete)
