@@ -117,10 +117,13 @@ def test_an_array_is_listed_awaited_and_pulled_by_its_id(trio):
 def test_a_job_is_held_released_suspended_cancelled_and_resumed(trio):
     job = trio.submit("--hold", "sleep", 600)
     assert "gang release" in trio.gang("why", job).stdout
+    log = trio.gang("logs", job)
+    assert not log.stdout and f"`gang release {job}`. It has printed nothing." in log.stderr
     assert trio.gang("wait", job, "--timeout", "0.1s", check=False).returncode == 124
     assert trio.json("priority", job, "-5")[0]["priority"] == -5
     trio.gang("release", job)
     trio.wait_for_job(job, lambda view: view["state"] == "running")
+    assert trio.gang("pull", job).stdout.endswith("has made no files yet.\n")
     assert "gang suspend" in trio.gang("hold", job, check=False).stderr
     trio.gang("suspend", job)
     trio.wait_for_job(job, lambda view: "gang resume" in view["reason"])

@@ -43,8 +43,9 @@ def logs(job: str, follow: bool, times: bool, as_json: bool, **selection: int | 
     rank, attempt = selection["rank"], selection["attempt"]
     if rank is not None or attempt is not None:
         _check_choice(client.job(job), rank, attempt, follow)
-    opened = False
+    opened, any_lines = False, False
     for lines in client.logs(job, follow=follow, **selection):
+        any_lines |= bool(lines)
         if not as_json:
             print_lines(lines, times=times)
             continue
@@ -60,6 +61,8 @@ def logs(job: str, follow: bool, times: bool, as_json: bool, **selection: int | 
     elif follow and not as_json:
         ended = client.job(job)
         terminal.note(job_status.headline(ended), terminal.state_colour(ended.state))
+    elif not (as_json or any_lines) and not (view := client.job(job)).attempts:
+        terminal.err(f"{job_status.headline(view)} It has printed nothing.")
 
 
 def _check_choice(job: JobView, rank: int | None, attempt: int | None, follow: bool) -> None:

@@ -150,9 +150,9 @@ def _results(
         lines.append("More was left out on other nodes; --json lists it.")
     if workdir is not None:
         lines.append(f"Job {job.id} ran in place: what it wrote outside GANG_OUTPUT_DIR is in {workdir}.")
-    if pulled.live:
+    if pulled.live and merged != Manifest():
         lines.append("The job is still running, so a file that it is writing may not be whole.")
-    elif not view.state.final and attempt is None:
+    elif not (pulled.live or view.state.final) and attempt is None:
         lines.append(f"The job is still {view.state}: these files are from its earlier attempts.")
     return _report(folder, merged) | {
         "renamed": [one._asdict() for one in renamed],
