@@ -39,6 +39,7 @@ def train(steps: int, pause: float, crash_at: int | None) -> None:
         loss = nn.functional.cross_entropy(model(train_x[batch]), train_y[batch])
         loss.backward()
         optimizer.step()
+        gangrun.log({"loss": loss}, step=step)
         time.sleep(pause)
         if step == crash_at and rank == 1 and gangrun.info().attempt == 1:
             raise RuntimeError("a test failure")

@@ -186,6 +186,7 @@ def test_the_tutorials_example_ends_with_the_same_weights_after_a_crash(trio):
     assert len(results) == 1
     assert float(results.pop().split()[2].rstrip(",")) > 0.95
     assert 0 < views[1]["attempts"][1]["resumed_step"] <= 120
+    assert "loss" in trio.gang("metrics", jobs[0]).stdout
 
 
 def test_ranks_with_unequal_costs_take_snapshots_at_the_same_steps_and_seldom(trio):
