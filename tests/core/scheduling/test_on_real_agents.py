@@ -1,12 +1,19 @@
 """The scheduler's promises, kept by a real server and agents."""
 
 import re
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from support.waiting import until
 
 WHOLE_NODE = ("--cpus", 4)
+ADVISES_AFTER_ANY_WAIT = """
+import runpy
+from unittest import mock
+with mock.patch("gangrun.core.scheduling.forecast._WORTH_SAYING_S", 0):
+    runpy.run_module("gangrun", run_name="__main__")
+"""
 
 
 def started_at(view):
@@ -79,6 +86,24 @@ def test_a_job_that_is_known_to_be_short_passes_a_gang_and_waiting_jobs_show_the
     assert cluster.job(gang)["attempts"] == []
     until(lambda: re.search(r"Expected start: (within|in) ", cluster.gang("why", gang).stdout), "a range")
     assert re.search(r"starts (within|in) ", cluster.gang("ps").stdout)
+
+
+@pytest.mark.slow
+def test_a_job_that_saves_reads_in_its_log_what_preemptible_would_have_saved(cluster, tmp_path):
+    cluster.server.kill()
+    cluster.server.argv[:1] = [sys.executable, "-c", ADVISES_AFTER_ANY_WAIT]
+    cluster.start_server()
+    cluster.add_nodes(2)
+    wait_until_running(cluster, cluster.submit(*WHOLE_NODE, *gated(tmp_path / "gate")))
+    cluster.submit("-N", 2, *WHOLE_NODE, "true")
+    job = cluster.start_counting(*WHOLE_NODE, save_every=10, wait=False)
+    until(lambda: "no job of the queue has ended" in cluster.gang("why", job).stdout, "a forecast")
+
+    (tmp_path / "gate").touch()
+
+    cluster.wait_for_job(job, lambda view: view["checkpoints"], "a checkpoint")
+    cluster.finish(job)
+    assert cluster.gang("logs", job).stderr.count("With --preemptible it could have started up to") == 1
 
 
 @pytest.mark.slow
