@@ -9,6 +9,7 @@ from server.harness import output, until
 from server.web.scenes import card, link_to, sign_in
 
 from gangrun.model import agent_protocol
+from gangrun.supervisor import log_format
 from gangrun.transport.connection import Connection
 
 pytestmark = pytest.mark.heavy
@@ -17,6 +18,16 @@ pytestmark = pytest.mark.heavy
 @pytest.fixture
 def visit(server, page):
     return sign_in(server, page)
+
+
+def test_a_nodes_note_names_the_node_once(server, visit, page, expect):
+    agent = server.agent()
+    run, node = agent.run(), agent.name
+    notes = f"No answer from {node}0.", f"The disk of {node} is full."
+    agent.ship(run, 0, output(*notes, rank=log_format.NO_RANK, stream=log_format.NOTE))
+    visit(f"jobs/{run.job}/logs")
+    for text in (f"{node}: {notes[0]}", notes[1]):
+        expect(page.get_by_text(text, exact=True)).to_be_visible()
 
 
 def test_a_hit_is_found_as_shown_and_opens_in_its_context(server, visit, page, expect):

@@ -1,5 +1,6 @@
 """Prints a job's log lines, each with a tag for its rank or node."""
 
+import re
 import sys
 import time
 from collections.abc import Iterable
@@ -19,7 +20,7 @@ def print_lines(lines: Iterable[LogLine], *, times: bool = False) -> None:
     for line in lines:
         stamp = f"{time.strftime('%H:%M:%S', time.localtime(line.time))} " if times else ""
         if line.stream == "gang":
-            where = f"{line.node}: " if line.node and line.node not in line.text else ""
+            where = f"{line.node}: " if line.node and not _names(line.text, line.node) else ""
             terminal.note(stamp + (f"{line.role}: " if line.role else "") + where + line.text)
             continue
         source = (line.rank, line.node, line.role)
@@ -31,6 +32,11 @@ def print_lines(lines: Iterable[LogLine], *, times: bool = False) -> None:
         for part in line.text.removesuffix("\n").split("\n"):
             sys.stdout.write(f"{tags[source]} {stamp}{log_text(part, colour=colour)}\n")
     sys.stdout.flush()
+
+
+def _names(text: str, node: str) -> bool:
+    """Part of a longer name, of a word or of a path does not count."""
+    return bool(re.search(rf"(?<![\w/-]){re.escape(node)}(?![\w/-])", text))
 
 
 def plain_tag(line: LogLine) -> str:

@@ -12,6 +12,9 @@ const LEAD = 100;
 const BLOCK = 200;
 const LISTED_RANKS = 128;
 
+/** Part of a longer name, of a word or of a path does not count. */
+const names = (text, node) => new RegExp(`(?<![\\w/-])${node.replace(/\W/g, "\\$&")}(?![\\w/-])`).test(text);
+
 export function logsTab(page, root, job) {
   const { params } = page;
   const [filters, controls, above, lines, below] = [
@@ -273,7 +276,7 @@ function row({ time, attempt, node, rank, stream, text, id }, job, params, divid
     ),
     h(
       "span.text",
-      terminalText(stream === "gang" && node && !text.includes(node) ? `${node}: ${text}` : text, search),
+      terminalText(stream === "gang" && node && !names(text, node) ? `${node}: ${text}` : text, search),
     ),
     params.search && h("a.context", { href }, "In context"),
   );
