@@ -111,6 +111,7 @@ def test_in_a_long_queue_a_job_on_part_of_a_node_gets_a_head_start_but_never_bec
         rig.wait(HOUR)
     small = rig.submit(gpus=1, runs=HOUR)
     assert rig.why(small).ahead == whole[:2]
+    assert rig.jobs[rig.submit(gpus=1, preemptible=True)].head_start_s == 0 < rig.jobs[small].head_start_s
 
 
 def test_in_a_short_queue_jobs_keep_their_order():

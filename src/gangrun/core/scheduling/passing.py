@@ -25,8 +25,9 @@ def head_start(state: SchedulerState, job: JobRecord, first: JobRecord | None) -
     """How much earlier than its submission a new job counts as waiting. `first` leads its queue.
 
     A job on part of a node delays others little. A small gang makes up for the jobs that will pass it.
+    A preemptible job needs no head start, because it can borrow reserved nodes.
     """
-    if first is None or first.spec.priority != job.spec.priority:
+    if first is None or job.spec.preemptible or first.spec.priority != job.spec.priority:
         return 0.0
     cluster, reqs = state.cluster, JobRequirements.of(job)
     backlog_s = cluster.now - age_of(first)[0] - _IN_ORDER_S
