@@ -75,8 +75,8 @@ class Faults:
 
     def freeze_a_rank_and_kill_another(self):
         frozen, killed = (self.hosts.nodes[name].job_processes() for name in self.dice.sample(self.names, 2))
-        send([process for process in frozen if "hard_training.py" in process.cmdline()], signal.SIGSTOP)
-        send([process for process in killed if "hard_training.py" in process.cmdline()], signal.SIGKILL)
+        send([process for process in frozen if "hard_training.py" in _words(process)], signal.SIGSTOP)
+        send([process for process in killed if "hard_training.py" in _words(process)], signal.SIGKILL)
         self._wait_for_restart()
 
     def freeze_a_node(self):
