@@ -410,6 +410,7 @@ class Supervisor:
         self._agent.setblocking(False)
         self._selector.register(self._agent, selectors.EVENT_READ, self._read_commands)
         self._changed, self._output_pending = True, bool(self._children)
+        self._read_commands(0)  # The agent may have gone already, and then a write would drop its commands.
 
     def _read_commands(self, _: int) -> None:
         if self._agent is None:

@@ -147,7 +147,8 @@ class SupervisorClient:
                 become = b"".join(account_argument(cgroups)).decode()
                 order = msgspec.json.encode({"folder": str(self._folder), "become": become})
                 _fork_server.request(order, descriptors)
-        await self.attach()
+        if self.gone:  # `fork` may have connected
+            await self.attach()
 
     async def attach(self) -> None:
         """Connects to the supervisor, which an earlier agent may have started. It may have exited."""

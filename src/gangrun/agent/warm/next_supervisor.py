@@ -41,7 +41,8 @@ class NextSupervisor:
             await self.client.start(cgroups, fork)
         except asyncio.CancelledError:
             # The supervisor runs already. Unless it is tethered, it waits for an agent for ever.
-            await self.client.attach()
+            if self.client.gone:
+                await self.client.attach()
             await self._tether()
             raise
         await self._tether()
@@ -132,6 +133,8 @@ class NextForks(NextSupervisor):
 
     async def _fork(self, request: dict[str, object], descriptors: list[int]) -> bool:
         RunFiles(self.folder).path.mkdir()
+        await self.client.attach()
+        self.client.send({"do": "tether"})  # before the fork, because the agent may be killed at any moment
         return await self._zygote.fork_supervisor(request, descriptors, self.order.grant.procs)
 
     def _kill(self) -> None:
