@@ -82,6 +82,7 @@ class RunFiles:
         self._launched = self._ended = False
         self._wake = asyncio.Event()
         self._deadline: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._retry_at = 0.0
 
     @property
@@ -159,12 +160,15 @@ class RunFiles:
         if self._deadline is None or deadline < self._deadline:
             self._deadline = deadline
             if self._launched:
-                loop.call_at(deadline, self.cancel)
+                if self._timer:
+                    self._timer.cancel()
+                self._timer = loop.call_at(deadline, self.cancel)
 
     def cancel(self) -> None:
-        for task in (self._task, self._sending):
-            if task:
-                task.cancel()
+        """The timer too, because it would keep the ended run and its open files in memory."""
+        for pending in (self._task, self._sending, self._timer):
+            if pending:
+                pending.cancel()
 
     async def finish(self, ended: RanksEnded, *, stop_seen: bool) -> None:
         """Call it when no process is left. Problems become warnings."""
