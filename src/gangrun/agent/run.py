@@ -426,6 +426,8 @@ class Run:
 
     async def _clean_up(self) -> None:
         await self._supervisor.finish()
+        if self.container_pid > 0 and not self._warm_start.has_next_container:
+            await self._supervisor.until(lambda: self._supervisor.gone)  # and with it the container
         self._snapshots.close()
         self._log.overflow += self._supervisor.status.unspooled
         self._metrics.finish()

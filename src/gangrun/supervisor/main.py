@@ -116,6 +116,8 @@ class Supervisor:
                 if self._torch_cleaners:
                     _exit_after(self._torch_cleaners, CLEANER_GRACE_S)
                 if not childless:
+                    if self._agent:  # The agent may wait for the container's removal, so stay connected.
+                        os.dup2(self._agent.fileno(), 0)
                     _exit_after(ProcessTree().descendants(os.getpid()), RUNTIME_TIMEOUT_S)
                 return
 

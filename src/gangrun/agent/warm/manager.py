@@ -61,6 +61,10 @@ class WarmStartManager:
         self.spare_recipe: bytes | None = None
         """What a spare node needs to load the same zygote."""
 
+    @property
+    def has_next_container(self) -> bool:
+        return isinstance(self._zygote, ContainerZygote)
+
     def has_folder_for(self, order: Prepare) -> bool:
         """Whether the run's folder was made ahead. A container that does not suit the run is ended."""
         if self._close_timer:
@@ -68,9 +72,7 @@ class WarmStartManager:
         if isinstance(self._zygote, ContainerZygote) and not self._zygote.suits(order):
             self._why_cold = "its next container was not ready, or its share of the node has changed"
             self.close()
-        return isinstance(self._zygote, ContainerZygote) or bool(
-            self._next and self._next.order.run == order.run
-        )
+        return self.has_next_container or bool(self._next and self._next.order.run == order.run)
 
     async def begin(self, order: Prepare, run_folder: Path, cgroups: Sequence[Path]) -> None:
         """Call it when a run of the job begins on this node, before anything is put in its folder."""
