@@ -67,6 +67,21 @@ def test_a_torchrun_that_only_shows_when_it_runs_is_named_and_not_retried(trio):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("worker", "error"),
+    [("os._exit(3)", "ChildFailedError"), ("os.kill(os.getppid(), 15); time.sleep(99)", "SignalException")],
+)
+def test_a_failed_torchrun_still_says_why_and_gives_its_shell_the_usual_status(trio, worker, error):
+    trio.write("worker.py", f"import os, time; {worker}")
+
+    job = trio.submit("sh", "-c", "torchrun worker.py 2>&1; echo status $?")
+
+    (status,) = trio.wait_for_lines(job, r"^status (\d+)")
+    assert status[1] == "1"
+    assert any(error in text for text in trio.texts(job))
+
+
+@pytest.mark.slow
 def test_lines_stay_with_their_ranks_when_a_torchrun_with_a_role_passes_them_on_in_pieces(trio):
     script = """
         import os, pathlib, time

@@ -59,8 +59,8 @@ def tell(**facts):
 
 
 def train():
-    """Until it is stopped, or told what else to do in a file named after its pid."""
-    orders = os.path.join(os.environ["ORDERS"], str(os.getpid()))
+    """Until it is stopped, or told what else to do in a file. In containers, pids repeat."""
+    orders = "{ORDERS}/{GANG_JOB_ID}-{GANG_ATTEMPT}-".format_map(os.environ) + str(os.getpid())
     while not os.path.exists(orders):
         gangrun.log({"loss": 1})
         time.sleep(0.2)

@@ -49,6 +49,11 @@ def stand_in_for_torch(folder):
     return folder
 
 
+def freeze(process):
+    process.suspend()
+    until(lambda: process.status() == psutil.STATUS_STOPPED, "it to freeze")
+
+
 def orders_folder(cluster):
     (folder := cluster.root / "orders").mkdir(exist_ok=True)
     return folder
@@ -84,7 +89,7 @@ class WarmJob:
         return self.facts(attempt + 1)
 
     def order(self, attempt, code):
-        path = orders_folder(self.cluster) / str(self.facts(attempt)["pid"])
+        path = orders_folder(self.cluster) / f"{self.id}-{attempt}-{self.facts(attempt)['pid']}"
         path.with_suffix(".new").write_text(textwrap.dedent(code))
         path.with_suffix(".new").rename(path)
 

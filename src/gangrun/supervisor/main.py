@@ -385,6 +385,7 @@ class Supervisor:
             "pids": {c.rank: (pid, c.ranks) for c in self._children.values() if (pid := self._pid_of(c))},
             "container_pid": self._target.container_pid,
             "folder_deleted": self._folder_deleted,
+            "own_pid": os.getpid(),
             "tethered": self._ends_with_agent,
             "forks_ready": not self._launched and self._forks.are_ready(),
             "refused": self._refused,

@@ -159,6 +159,7 @@ class Status(TypedDict, total=False):
     """The pid of the container's first process, once the container is up."""
     folder_deleted: bool
     """The run's folder was deleted, so the supervisor ends the run."""
+    own_pid: int
     tethered: bool
     forks_ready: bool
     """Before the launch: the forks of a zygote can still be used."""

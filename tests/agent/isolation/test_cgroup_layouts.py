@@ -44,6 +44,8 @@ def test_under_systemd_only_a_delegated_scope_is_written(tmp_path, monkeypatch):
     watch = oom.OomWatch()
     events.write_text("oom_kill 1")
     assert watch.evidence([], complete=False) == "job"
+    watch.forget()  # as a supervisor does that waited during the attempt before
+    assert watch.evidence([], complete=False) == "none"
 
 
 def test_a_missing_controller_draws_one_warning_and_the_job_runs(tmp_path, caplog):

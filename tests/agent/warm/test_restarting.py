@@ -14,7 +14,7 @@ import psutil
 import pytest
 from support.cluster import Cluster
 from support.waiting import until
-from support.warm import WarmJob, assert_alike, orders_folder, script, stand_in_for_torch
+from support.warm import WarmJob, assert_alike, freeze, orders_folder, script, stand_in_for_torch
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("warm")]
 
@@ -36,6 +36,7 @@ JOBS = {
     "parent killed": ([], "", ""),
     "ahead": ([], "", ""),
     "ahead killed": ([], "", ""),
+    "ahead frozen": ([], "", ""),
     "upgraded": ([], "", "import torch.upgraded"),
     "starved": (["--env", f"ON_IMPORT={_HOLD}"], "", ""),
     "suspended": ([], "", ""),
@@ -249,6 +250,18 @@ def test_a_restart_is_warm_whatever_happened_to_the_waiting_forks(jobs, victim, 
     until(lambda: has_gone(process.pid) or state_of(process.pid) == psutil.STATUS_STOPPED, "its effect")
 
     assert job.restart(attempt)["warm"]
+    until(lambda: all(has_gone(fork.pid) for fork in forks), "the unused forks to go")
+
+
+def test_a_frozen_waiting_supervisor_ends_with_the_job(jobs):
+    job = jobs["ahead frozen"]
+    job.forecast()
+    forks = job.waiting(2)
+    freeze(forks[0])
+
+    job.order(1, "")
+
+    job.cluster.wait_for_end(job.id)
     until(lambda: all(has_gone(fork.pid) for fork in forks), "the unused forks to go")
 
 

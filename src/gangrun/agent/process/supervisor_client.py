@@ -71,6 +71,7 @@ class SupervisorStatus:
         self.pids = status.get("pids", {})
         self.container_pid = status.get("container_pid", 0)
         self.folder_deleted = status.get("folder_deleted", False)
+        self.own_pid = status.get("own_pid", 0)
         self.tethered = status.get("tethered", False)
         self.forks_ready = status.get("forks_ready", False)
         self.refused = status.get("refused", [])

@@ -68,6 +68,7 @@ class ContainerZygote(ZygoteClient):
             await super()._start_with_retries()
         finally:
             if not self._next.claimed:
+                self._next.kill_if_frozen()
                 self._supervisor.detach()  # which ends the container
 
     async def _start_container(self) -> None:

@@ -14,10 +14,10 @@ from gangrun.agent.process.supervisor_client import Fork, SupervisorClient, is_s
 from gangrun.agent.warm.run_files import RunFiles
 from gangrun.agent.warm.zygote_client import ZygoteClient
 from gangrun.model.agent_protocol import Prepare, RunId
-from gangrun.supervisor.process_tree import everyone
+from gangrun.supervisor.process_tree import Process, everyone, look_up
 
 _ANSWER_S = 5.0
-"""A restart waits this long for a supervisor that may be frozen. Then it kills it, and forks another."""
+"""A restart waits this long for the supervisor's answer. Then it kills it, and forks another."""
 
 
 class NextSupervisor:
@@ -32,7 +32,12 @@ class NextSupervisor:
 
     def suits(self, order: Prepare) -> bool:
         ours, theirs = ((o.run, o.spec, o.grant, o.containers, o.submitter) for o in (self.order, order))
-        return not self.claimed and not self.client.gone and ours == theirs
+        return not (self.claimed or self.client.gone or self._frozen()) and ours == theirs
+
+    def kill_if_frozen(self) -> None:
+        """A frozen supervisor would not notice that it is no longer needed."""
+        if process := self._frozen():
+            process.send(signal.SIGKILL)
 
     async def start(self, cgroups: Sequence[Path], fork: Fork | None = None) -> None:
         remove(self.folder)
@@ -54,6 +59,11 @@ class NextSupervisor:
         self.client.detach()
         await supervisor.attach()
         await supervisor.until(lambda: supervisor.has_status)
+
+    def _frozen(self) -> Process | None:
+        """The pid is still the supervisor's, because the supervisor is still connected."""
+        process = None if self.client.gone else look_up(self.client.status.own_pid)
+        return process if process and process.state in "Tt" else None
 
     async def _tether(self) -> None:
         self.client.send({"do": "tether"})
@@ -127,6 +137,7 @@ class NextForks(NextSupervisor):
         await asyncio.wait([self._closed, self._zygote.ended], return_when=asyncio.FIRST_COMPLETED)
         self.close()
         if not self.claimed:
+            self.kill_if_frozen()
             self.client.send({"do": "end", "patience_s": 0})
             await self.client.finish()
             remove(self.folder)
