@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from gangrun.supervisor import log_format
 from gangrun.supervisor.log_capture import ITSELF, Spool, Stream, TailBuffer
@@ -42,44 +43,54 @@ def start_process(
         return None
 
 
+class Started(NamedTuple):
+    """A process whose output goes to pipes."""
+
+    pid: int | None
+    """None if it could not start."""
+    outputs: list[int]
+    """The descriptors from which to read its standard output and error."""
+    process: subprocess.Popen[bytes] | None
+    """Keep it, or its finalizer could reap the child before the supervisor does. None for a fork."""
+
+
+def start(plan: ProcessSpec, stdin: int | None, forks: PreforkedRanks | None = None) -> Started:
+    """Uses one of the `forks` if it can. Closes `stdin`."""
+    (out, out_writing), (err, err_writing) = os.pipe(), os.pipe()
+    try:
+        if pid := forks.start(plan, [out_writing, err_writing]) if forks else None:
+            return Started(pid, [out, err], None)
+        process = start_process(
+            plan, subprocess.DEVNULL if stdin is None else stdin, out_writing, err_writing
+        )
+        return Started(process.pid if process else None, [out, err], process)
+    finally:
+        os.close(out_writing)
+        os.close(err_writing)
+        if stdin is not None:
+            os.close(stdin)
+
+
 class Child:
     """A process that the supervisor started, with its output streams."""
 
-    def __init__(
-        self, plan: ProcessSpec, spool: Spool, forks: PreforkedRanks | None, stdin: int | None
-    ) -> None:
+    def __init__(self, plan: ProcessSpec, spool: Spool, started: Started) -> None:
         self.name = plan["name"]
         self.rank, self.ranks = ranks_of(plan).start, len(ranks_of(plan))
         self._quiet = plan.get("quiet", False)
+        self.pid, self._process = started.pid, started.process
+        self.warm = started.pid is not None and started.process is None
         self.ending: Ending | None = None
         self.has_stubs = False
         self._tails: dict[int, TailBuffer] = {}
         self.streams: dict[int, Stream | TaggedStream] = {}
         """The output streams, by the descriptor to read from."""
-        write_ends = []
-        for kind in (log_format.STDOUT, log_format.STDERR):
-            read_end, write_end = os.pipe()
-            os.set_blocking(read_end, False)
+        for kind, descriptor in zip((log_format.STDOUT, log_format.STDERR), started.outputs, strict=True):
+            os.set_blocking(descriptor, False)
             stream_of = partial(Stream, None if self._quiet else spool, kind, self.rank, self._tails)
-            self.streams[read_end] = (
+            self.streams[descriptor] = (
                 TaggedStream(self.ranks, stream_of) if self.ranks > 1 else stream_of(ITSELF)
             )
-            write_ends.append(write_end)
-        # Keep the Popen object, or its finalizer could reap the child before the supervisor does.
-        self._process: subprocess.Popen[bytes] | None = None
-        try:
-            self.pid = forks.start(plan, write_ends) if forks else None
-            self.warm = self.pid is not None
-            if not self.warm:
-                self._process = start_process(
-                    plan, subprocess.DEVNULL if stdin is None else stdin, *write_ends
-                )
-                self.pid = self._process.pid if self._process else None
-        finally:
-            for write_end in write_ends:
-                os.close(write_end)
-            if stdin is not None:
-                os.close(stdin)
 
     def record_end(
         self, code: int, *, by_keeper: bool, oom: OomWatch, pids: set[int], notes: dict[int, ExitNote]

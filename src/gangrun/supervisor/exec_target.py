@@ -6,9 +6,12 @@ import shlex
 import signal
 from contextlib import suppress
 
+from gangrun.supervisor import children
+from gangrun.supervisor.preforked import PreforkedRanks
 from gangrun.supervisor.process_tree import Process, ProcessTree, everyone
-from gangrun.supervisor.protocol import Contain, ProcessSpec
+from gangrun.supervisor.protocol import Contain, ProcessSpec, ranks_of
 from gangrun.supervisor.shared_memory import CLEANER_GRACE_S, is_cleaner
+from gangrun.supervisor.waiting_shells import WaitingShells
 
 UNSEEN = -1
 """Used as the pid of a container whose processes the supervisor cannot see or signal."""
@@ -35,9 +38,14 @@ class ExecTarget:
     ) -> ProcessSpec:
         return plan
 
-    def stdin_for(self, plan: ProcessSpec) -> int | None:
-        """A descriptor for the standard input of the process, which the caller must close."""
-        return None
+    def start(self, plan: ProcessSpec, forks: PreforkedRanks | None) -> children.Started:
+        return children.start(plan, None, forks)
+
+    def exec_ahead(self, processes: int) -> None:
+        """Does the slow part of starting that many processes for ranks."""
+
+    def close_waiting(self) -> None:
+        """Ends what `exec_ahead` started and no rank has used."""
 
     def poll(self) -> bool:
         """Looks for the pids of processes that are starting. Returns whether one was found."""
@@ -84,25 +92,35 @@ class ContainerTarget(ExecTarget):
         self._namespace = ""
         self._pending: dict[str, str] = {}
         self._pids: dict[str, int] = {}
+        self._waiting = WaitingShells(self._from_outside)
 
     def wrap(
         self, plan: ProcessSpec, *, with_input: bool = False, with_terminal: bool = False
     ) -> ProcessSpec:
         if self.container_pid:
-            script = self._pending[plan["name"]] = self._write_script(plan)
+            script = self._write_script(plan, _new_script_path())
             options = ["--interactive"] * with_input + _TERMINAL_OPTIONS * with_terminal
             argv = [self._runtime, "exec", *options, self._name, "sh", script]
-            self.starting = True
             return {**plan, "argv": argv, "env": self._env, "cwd": "/"}
         return plan
 
-    def stdin_for(self, plan: ProcessSpec) -> int | None:
-        if self.container_pid or not plan.get("holds"):
-            return None
-        self._close_stdin_pipe()
-        reading, self._stdin_pipe = os.pipe()
-        self._container_client, self.starting = plan["name"], True
-        return reading
+    def start(self, plan: ProcessSpec, forks: PreforkedRanks | None) -> children.Started:
+        if plan.get("holds") and not self.container_pid:
+            self._close_stdin_pipe()
+            reading, self._stdin_pipe = os.pipe()
+            self._container_client, self.starting = plan["name"], True
+            return children.start(plan, reading)
+        if ranks_of(plan) and (client := self._waiting.use(lambda at: self._write_script(plan, at) == at)):
+            return client
+        return super().start(self.wrap(plan), forks)
+
+    def exec_ahead(self, processes: int) -> None:
+        client = ProcessSpec(name="", argv=[self._runtime, "exec", self._name], env=self._env, cwd="/")
+        for _ in range(processes):
+            self._waiting.add(client, _new_script_path())
+
+    def close_waiting(self) -> None:
+        self._waiting.close()
 
     def poll(self) -> bool:
         found = False
@@ -154,12 +172,11 @@ class ContainerTarget(ExecTarget):
     def is_empty(self) -> bool:
         return self._first is None or not self._first.alive()
 
-    def _write_script(self, plan: ProcessSpec) -> str:
-        """Writes the command and its variables to a script in the container's /dev/shm.
+    def _write_script(self, plan: ProcessSpec, path: str) -> str:
+        """Writes the command and its variables to a script in the container. Returns the path to run.
 
         Anyone can read the client's command line, and the job's variables must not affect the client.
         """
-        path = f"/dev/shm/gang-{os.urandom(8).hex()}"
         env = {name: value for name, value in plan["env"].items() if _SHELL_NAME.fullmatch(name)}
         lines = [
             f"echo $$ > {path}.pid",
@@ -171,19 +188,23 @@ class ContainerTarget(ExecTarget):
             with open(self._open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
                 file.write(os.fsencode("\n".join(lines)))
         except OSError:
-            return f"{path}.unwritten"  # half a script must not run, and the runtime says what is wrong
+            path += ".unwritten"  # half a script must not run, and the runtime says what is wrong
+        self._pending[plan["name"]], self.starting = path, True
         return path
 
     def _open(self, path: str, flags: int) -> int:
+        return os.open(self._from_outside(path), flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+    def _from_outside(self, path: str) -> str:
         if self.is_empty():
             raise ProcessLookupError
-        return os.open(f"/proc/{self.container_pid}/root{path}", flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+        return f"/proc/{self.container_pid}/root{path}"
 
     def _remove_script(self, name: str) -> None:
         script = self._pending.pop(name, None)
-        for path in (script, f"{script}.pid") if script and not self.is_empty() else ():
+        for path in (script, f"{script}.pid") if script else ():
             with suppress(OSError):
-                os.unlink(f"/proc/{self.container_pid}/root{path}")
+                os.unlink(self._from_outside(path))
 
     def _find_container(self) -> None:
         self.container_pid = UNSEEN
@@ -210,3 +231,7 @@ class ContainerTarget(ExecTarget):
         if self._stdin_pipe is not None:
             os.close(self._stdin_pipe)
             self._stdin_pipe = None
+
+
+def _new_script_path() -> str:
+    return f"/dev/shm/gang-{os.urandom(8).hex()}"

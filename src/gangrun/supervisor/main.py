@@ -294,6 +294,8 @@ class Supervisor:
                 # What a runtime leaves running is not the job's, and may serve other containers.
                 _prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
                 self._target = ContainerTarget(command)
+            case "exec_ahead" if self._kill_at is None and not self._launched:
+                self._target.exec_ahead(command["processes"])
             case "tether":
                 self._ends_with_agent = not command.get("off")
                 if not self._ends_with_agent:  # What happened until now belongs to the attempt before.
@@ -317,6 +319,7 @@ class Supervisor:
                 self._spool.limit(ranks_of(plan), rate)
             self._spawn(plan, self._forks if command["warm"] and ranks_of(plan) else None)
         self._forks.close()
+        self._target.close_waiting()
         self._stubs = command.get("stubs", False)
         if not self._stubs:
             self._forks.stop_serving()
@@ -336,7 +339,7 @@ class Supervisor:
         self._changed = True
 
     def _spawn(self, plan: ProcessSpec, forks: PreforkedRanks | None = None) -> Child:
-        child = Child(self._target.wrap(plan), self._spool, forks, self._target.stdin_for(plan))
+        child = Child(plan, self._spool, self._target.start(plan, forks))
         self._children[child.name] = child
         for descriptor, stream in child.streams.items():
             self._streams[descriptor] = stream

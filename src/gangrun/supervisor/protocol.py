@@ -63,6 +63,13 @@ class Contain(TypedDict):
     env: dict[str, str]
 
 
+class ExecAhead(TypedDict):
+    """Start shells in the container, which wait to become the ranks' processes."""
+
+    do: Literal["exec_ahead"]
+    processes: int
+
+
 class Tether(TypedDict):
     """End the run when the agent disconnects."""
 
@@ -91,7 +98,7 @@ class End(TypedDict):
     patience_s: float
 
 
-Command = Run | Launch | Signal | Contain | Tether | Mask | Stacks | End
+Command = Run | Launch | Signal | Contain | ExecAhead | Tether | Mask | Stacks | End
 
 
 class Tail(TypedDict):

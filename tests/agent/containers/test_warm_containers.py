@@ -1,5 +1,7 @@
 """Warm restarts of jobs in real containers. torch is a stand-in."""
 
+from pathlib import Path
+
 import pytest
 from support.waiting import until
 from support.warm import WarmJob, assert_alike, freeze, script, stand_in_for_torch
@@ -7,6 +9,12 @@ from support.warm import WarmJob, assert_alike, freeze, script, stand_in_for_tor
 pytestmark = [pytest.mark.hosts, pytest.mark.xdist_group("containers")]
 
 LEAVES_A_FILE = "more = os.path.exists('/tmp/left'); open('/tmp/left', 'w')"
+
+
+def cancel_and_see_nothing_left(yard, job):
+    yard.gang("cancel", job.id)
+    nodes = yard.nodes.values()
+    until(lambda: not (yard.containers() or any(node.job_processes() for node in nodes)), "all to end")
 
 
 def test_each_attempt_starts_warm_in_a_new_container(yard):
@@ -32,8 +40,7 @@ def test_each_attempt_starts_warm_in_a_new_container(yard):
     cold["account"][-1] = warm["account"][-1]  # Each container has a cgroup of its own.
     assert_alike(cold, warm, own_session=False)
     assert job.attempt(2, having="cause")["cause"]["message"] == "ValueError: second"
-    yard.gang("cancel", job.id)
-    until(lambda: not yard.containers() and not job.processes(), "the containers to end with the job")
+    cancel_and_see_nothing_left(yard, job)
 
 
 def test_a_frozen_supervisor_of_the_next_container_holds_up_neither_a_restart_nor_the_end(yard):
@@ -44,12 +51,34 @@ def test_a_frozen_supervisor_of_the_next_container_holds_up_neither_a_restart_no
         job.forecast(attempt - 1)
         (supervisor,) = [p for p in job.in_folder_of(attempt) if "gang keeper" in " ".join(p.cmdline())]
         freeze(supervisor)
-        return supervisor
 
-    first = freeze_supervisor_of(2)
+    freeze_supervisor_of(2)
     job.order(1, "raise KeyError('first')")
     assert not job.facts(2)["warm"]
-    second = freeze_supervisor_of(3)
-    yard.gang("cancel", job.id)
+    freeze_supervisor_of(3)
 
-    until(lambda: not (yard.containers() or first.is_running() or second.is_running()), "all to end")
+    cancel_and_see_nothing_left(yard, job)
+
+
+def test_shells_wait_to_become_the_ranks_and_lose_neither_output_nor_status(yard):
+    library = stand_in_for_torch(yard.root / "a third library")
+    train = yard.write("train.py", script(after="import sys; more = sys.stdin.read()"))
+    job = WarmJob.submit(yard, "--procs", 3, *yard.with_python(), train, library=library)
+    job.forecast()
+
+    def shells():
+        found = [p for p in job.in_folder_of(2) if " ".join(p.cmdline()).startswith("sh -c read")]
+        return len(found) == 3 and found
+
+    killed, frozen, usable = until(shells, "a shell for each rank")
+    killed.kill()
+    freeze(frozen)
+    job.order(1, "raise KeyError('first')")
+
+    assert [(job.facts(2, rank)["warm"], job.facts(2, rank)["more"]) for rank in range(3)] == [(True, "")] * 3
+    assert Path(f"/proc/{usable.pid}/comm").read_text().startswith("warm:")
+    job.order(2, "print(*range(5000), sep='\\n', flush=True); os._exit(7)")
+    assert "exited with status 7" in job.attempt(2, having="cause")["cause"]["message"]
+    yard.wait_for_lines(job.id, "^4999$", attempt=2, rank=0)
+    assert [text for text in yard.texts(job.id, attempt=2) if text.isdecimal()] == [*map(str, range(5000))]
+    cancel_and_see_nothing_left(yard, job)

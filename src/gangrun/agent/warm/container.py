@@ -78,6 +78,8 @@ class ContainerZygote(ZygoteClient):
             self._context, order.spec, self._job, self._folder, self._supervisor, lambda _: None
         )
         await self._workspace.set_up(order)
+        processes = 1 if self.recipe.launchers else order.grant.procs
+        self._supervisor.send({"do": "exec_ahead", "processes": processes})
         self._container_is_up = True
 
     async def _run(self) -> ZygoteMessage:
