@@ -18,9 +18,10 @@ from typing import Any, Iterator
 import gangrun
 from gangrun.worker.errors import LaunchError
 
+# The patterns are not compiled here, because that would slow every warm restart.
 _VARIABLE = r"(?<!\w)((?:LOCAL_|NODE_|GROUP_|ROLE_|GANG_)?RANK|GANG_NODE_NAME|SLURM_(?:PROC|NODE|LOCAL)ID)\b"
-_SETS = re.compile(_VARIABLE + r"""(?:["']\]\s*=(?!=)|=|["']:)""")
-_OTHER_SIGNS = re.compile(
+_SETS = _VARIABLE + r"""(?:["']\]\s*=(?!=)|=|["']:)"""
+_OTHER_SIGNS = (
     r"gangrun\.info|from gangrun import|mpi4py|\boptuna\b|wandb\W+agent|filelock|flock|\bredis\b|gethostname"
 )
 _MAX_FILE_CHARS = 500_000
@@ -34,9 +35,8 @@ _WAYS_OUT = (
 
 def signs_of_own_work(source: str) -> set[str]:
     """What shows that copies of this code do different work: mostly, the rank variables that it reads."""
-    return (set(re.findall(_VARIABLE, source)) - set(_SETS.findall(source))) | set(
-        _OTHER_SIGNS.findall(source)
-    )
+    named, assigned, others = (set(re.findall(each, source)) for each in (_VARIABLE, _SETS, _OTHER_SIGNS))
+    return (named - assigned) | others
 
 
 def patch(module: Any) -> None:

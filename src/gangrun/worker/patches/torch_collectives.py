@@ -35,9 +35,9 @@ _MOST_OPERATIONS = 8
 _HOOKED_BACKENDS = ("gloo", "nccl", "nccl2", "nccl-lazy", "mpi", "ucc")
 """Newer releases of torch keep one recorder for each of these."""
 _C10D = "torch/distributed/distributed_c10d.py"
-_MAY_WAIT_FOR_PEERS = re.compile(r"/torch/(?:distributed|autograd|nn/parallel)/")
+_MAY_WAIT_FOR_PEERS = r"/torch/(?:distributed|autograd|nn/parallel)/"
 _COLLECTIVE_CALLS = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
-_VARIANT = re.compile(r"^_|_base$|_single$|(?:_into)?_tensor(?:_coalesced)?$|^all_reduce_(?=barrier)")
+_VARIANT = r"^_|_base$|_single$|(?:_into)?_tensor(?:_coalesced)?$|^all_reduce_(?=barrier)"
 
 
 def patch(torch: Any) -> None:
@@ -151,7 +151,7 @@ class _Watcher:
         if self._pid != os.getpid() or not self._lock.acquire(timeout=5) or not self._active:
             return
         frames = _frames(traceback.walk_tb(getattr(sys, "last_traceback", None)))
-        if frames and not _MAY_WAIT_FOR_PEERS.search(frames[-1][0]):
+        if frames and not re.search(_MAY_WAIT_FOR_PEERS, frames[-1][0]):
             self._delete()  # The script's own error is the verdict, and the restart should not wait.
         else:
             self.guarded(self._write, frames, self._destroyed, "", True)
@@ -253,7 +253,7 @@ def _is_from(entry: Any, thread: int) -> bool:
 
 
 def _operation(entry: Any) -> dict[str, Any]:
-    name = _VARIANT.sub("", entry["profiling_name"].partition(":")[2])
+    name = re.sub(_VARIANT, "", entry["profiling_name"].partition(":")[2])
     operation = {"number": entry["collective_seq_id"], "name": name}
     if name in ("all_reduce", "broadcast") and len(entry["input_sizes"]) == 1:
         operation["elements"] = math.prod(entry["input_sizes"][0])
