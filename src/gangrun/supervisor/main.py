@@ -226,6 +226,7 @@ class Supervisor:
 
     def _begin_killing(self, patience_s: float, childless: bool = False) -> None:
         self._exec_server.close()
+        self._target.close_waiting()
         self._forks.stop_serving()
         self._notes.run_is_ending()
         deadline = time.monotonic() + patience_s

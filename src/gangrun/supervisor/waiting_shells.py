@@ -5,14 +5,16 @@ A shell waits on a FIFO and not on its input, because Podman's `exec --interacti
 """
 
 import os
+import signal
 from collections.abc import Callable
 from contextlib import suppress
 
 from gangrun.supervisor.children import Started, start
-from gangrun.supervisor.process_tree import look_up
+from gangrun.supervisor.process_tree import Process, look_up
 from gangrun.supervisor.protocol import ProcessSpec
 
-_WAIT = 'read -r _ < "$1.go" && . "$1"'
+_WAIT = 'read -r _ 2> /dev/null < "$1.go" && . "$1"'
+"""Silent if the FIFO is gone, because nothing reads the client's output by then."""
 
 
 class WaitingShells:
@@ -34,30 +36,37 @@ class WaitingShells:
     def use(self, write_script: Callable[[str], bool]) -> Started | None:
         """Returns the client of the shell that runs the script. None if no shell is ready."""
         for script, client in self._clients.items():
-            with suppress(OSError), open(self._open_fifo(script), "wb", buffering=0) as fifo:
+            with suppress(OSError), open(self._open_fifo(script, os.O_WRONLY), "wb", buffering=0) as fifo:
                 if _can_run(client) and write_script(script):
                     fifo.write(b"\n")
                     return self._clients.pop(script)
         return None
 
     def close(self) -> None:
-        """Makes the unused shells exit. One that is not ready ends with the container."""
+        """Makes the unused shells exit, also those that are not waiting yet."""
         while self._clients:
             script, client = self._clients.popitem()
             with suppress(OSError):
-                os.close(self._open_fifo(script))
+                os.close(self._open_fifo(script, os.O_RDWR))
+            if process := _process_of(client):
+                process.send(signal.SIGCONT)  # The run's end would wait for a frozen client.
             for descriptor in client.outputs:
                 os.close(descriptor)
 
-    def _open_fifo(self, script: str) -> int:
-        """Raises unless the shell is waiting, and so if it was killed, is frozen or has not started yet."""
+    def _open_fifo(self, script: str, mode: int) -> int:
+        """Also deletes it. With O_WRONLY, raises if the shell was killed, is frozen or has not started."""
         path = self._from_outside(f"{script}.go")
-        descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        descriptor = os.open(path, mode | os.O_NONBLOCK | os.O_NOFOLLOW)
         with suppress(OSError):
             os.unlink(path)
         return descriptor
 
 
-def _can_run(client: Started) -> bool:
+def _process_of(client: Started) -> Process | None:
     process = look_up(client.pid) if client.pid else None
-    return process is not None and process.parent == os.getpid() and process.state not in "TtZ"
+    return process if process and process.parent == os.getpid() else None
+
+
+def _can_run(client: Started) -> bool:
+    process = _process_of(client)
+    return process is not None and process.state not in "TtZ"
