@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -28,6 +29,7 @@ class SqliteDatabase(Database):
     def __init__(self, path: Path) -> None:
         self._path = path
         self._backup_lock = path.with_name("backup.lock")
+        self._looking_for_backup = threading.Lock()  # Two threads would take each other for a backup.
         if not path.exists():  # Jobs' variables may hold secrets.
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
         engine = create_engine(
@@ -59,7 +61,7 @@ class SqliteDatabase(Database):
                 yield connection
 
     def may_delete_files(self) -> bool:
-        with disk_errors(f"read {self._backup_lock}"):
+        with self._looking_for_backup, disk_errors(f"read {self._backup_lock}"):
             try:
                 with self._backup_lock.open() as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
