@@ -4,12 +4,13 @@ import hashlib
 import os
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.s3 import moto_s3
 
 from gangrun.model.errors import ConflictError, DeniedError, InvalidError, UnreachableError
-from gangrun.model.files import CheckpointId, FileEntry, Prune, checkpoint_key
+from gangrun.model.files import CheckpointId, CheckpointRecord, FileEntry, Prune, checkpoint_key
 from gangrun.storage.checkpoints import DamagedError, open_store
 from gangrun.transport.connection import Connection
 
@@ -107,6 +108,28 @@ def test_pruning_spares_kept_newer_and_other_jobs_checkpoints(store, prefix, tmp
         return True
 
     assert [there(key) for key in keys] == [False, True, False, True, True]
+
+
+def test_prunes_that_overlap_leave_no_manifest_of_a_deleted_checkpoint(store, prefix, tmp_path):
+    prunes = []
+    for serial in range(1, 17):
+        saved = CheckpointRecord(
+            id=CheckpointId(1, serial),
+            step=serial,
+            store="",
+            prefix=prefix,
+            world_size=1,
+            committed_at=0,
+            files={0: [describe(b"x")]},
+        )
+        put(store, checkpoint_key(prefix, saved.id, 0, "file"), b"x", tmp_path)
+        prunes.append(Prune("", prefix, through=saved.id, keep=[saved.id], committed=saved))
+
+    with ThreadPoolExecutor(len(prunes)) as pool:
+        list(pool.map(store.prune, reversed(prunes)))
+
+    listing = store.list_after(prefix, CheckpointId(0, 0))
+    assert (listing.folders, listing.committed) == ([saved.id], [saved])
 
 
 def assert_fails(store, error, tmp_path):

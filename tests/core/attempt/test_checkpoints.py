@@ -99,11 +99,10 @@ def test_nodes_reach_s3_directly(trio, s3):
 
     assert read_back(trio, source, *credentials) == ["30 same=everywhere shards/0=0@30 shards/2=2@30"]
 
-    def folders():
-        listed = client.list_objects_v2(Bucket="runs", Prefix="team/job-")["Contents"]
-        return {found["Key"].split("/")[2] for found in listed}
+    def keys():
+        return [one["Key"] for one in client.list_objects_v2(Bucket="runs", Prefix="team/job-")["Contents"]]
 
-    until(lambda: folders() == {"1-3"}, "old ones to go")
+    until(lambda: {key.split("/")[2] for key in keys()} == {"1-3"}, lambda: f"old ones to go: {keys()}")
     assert not list(trio.server.data.glob(f"checkpoints/job-{source}-*"))
     trio.gang("pull", source, "out", "--checkpoint", env=variables)
     assert next(trio.project.glob("out/**/shards/2")).read_text() == "2@30"

@@ -7,7 +7,7 @@ from gangrun.model.files import CheckpointId, Prune, StoreListing
 from gangrun.server.db.database import Database
 from gangrun.server.disk_space import SpacePurpose, require_room
 from gangrun.server.objects.backend import ObjectStore
-from gangrun.storage.checkpoints.base import changed, doomed, make_listing, manifest_to_write, missing
+from gangrun.storage.checkpoints.base import apply_prune, changed, make_listing, missing
 from gangrun.transport.protocol import MAX_PACKED_BYTES
 from gangrun.util.atomic_files import PartialFile, disk_errors
 
@@ -73,14 +73,9 @@ class CheckpointFiles:
 
     def prune(self, prune: Prune) -> bool:
         """Returns False if nothing could be deleted, because a backup is being made."""
-        names, may_delete = self.objects.children(prune.prefix), self._database.may_delete_files()
-        try:
-            if manifest := manifest_to_write(prune, names):
-                self.objects.write(manifest[0], [manifest[1]])
-        finally:  # On a full disk, deleting is what makes room again.
-            for name in names if may_delete else ():
-                if doomed(prune, name):
-                    self.objects.delete(f"{prune.prefix}/{name}")
+        objects, may_delete = self.objects, self._database.may_delete_files()
+        delete = objects.delete if may_delete else lambda _: None
+        apply_prune(prune, objects.children, lambda key, content: objects.write(key, [content]), delete)
         return may_delete
 
     def list_after(self, prefix: str, after: CheckpointId) -> StoreListing:

@@ -1,10 +1,12 @@
 """The interface of checkpoint stores, and the logic that they share."""
 
 import re
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -17,6 +19,8 @@ _MAX_LISTED = 10_000
 _MAX_MANIFESTS = 16
 SMALL_FILE = 256 << 10
 """Files up to this size travel many to a request, where the store allows that."""
+_prune_locks: "WeakValueDictionary[str, threading.Lock]" = WeakValueDictionary()
+_prune_locks_guard = threading.Lock()
 
 
 class NewFile(NamedTuple):
@@ -85,16 +89,23 @@ def manifest_to_write(prune: Prune, folder_names: Iterable[str]) -> tuple[str, b
 
 
 def apply_prune(
-    prune: Prune, names: list[str], write: Callable[[str, bytes], None], delete: Callable[[str], None]
+    prune: Prune,
+    folder_names: Callable[[str], Collection[str]],
+    write: Callable[[str, bytes], object],
+    delete: Callable[[str], object],
 ) -> None:
     """Writes the new checkpoint's manifest, then deletes the folders that it replaces. Both get a key."""
-    try:
-        if manifest := manifest_to_write(prune, names):
-            write(*manifest)
-    finally:  # If the store is full, deleting makes room again.
-        for name in names:
-            if doomed(prune, name):
-                delete(f"{prune.prefix}/{name}")
+    with _prune_locks_guard:
+        lock = _prune_locks.setdefault(prune.prefix, threading.Lock())
+    with lock:  # Otherwise the manifest may be written to a folder that the job's next prune is deleting.
+        names = folder_names(prune.prefix)
+        try:
+            if manifest := manifest_to_write(prune, names):
+                write(*manifest)
+        finally:  # If the store is full, deleting makes room again.
+            for name in names:
+                if doomed(prune, name):
+                    delete(f"{prune.prefix}/{name}")
 
 
 def make_listing(

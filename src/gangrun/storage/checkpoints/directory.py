@@ -67,7 +67,7 @@ class FolderStore(base.CheckpointStore):
     def prune(self, prune: Prune) -> None:
         with disk_errors(f"delete old checkpoints in {self.root}"):
             self._require(self.root)
-            base.apply_prune(prune, self._folder_names(prune.prefix), self._write, self._delete)
+            base.apply_prune(prune, self._folder_names, self._write, self._delete)
 
     def list_after(self, prefix: str, after: CheckpointId) -> StoreListing:
         with disk_errors(f"read the checkpoint store {self.root}"):

@@ -112,7 +112,7 @@ class S3Store(base.CheckpointStore):
                 yield ranges.popleft().result() or b""
 
     def prune(self, prune: Prune) -> None:
-        base.apply_prune(prune, self._folder_names(prune.prefix), self._write, self._delete)
+        base.apply_prune(prune, self._folder_names, self._write, self._delete)
 
     def list_after(self, prefix: str, after: CheckpointId) -> StoreListing:
         return base.make_listing(prefix, after, self._folder_names(prefix), self._read)
