@@ -74,6 +74,51 @@ def test_clean_up_that_ends_within_the_wait_is_not_cut_short(trio):
     assert any("must be a number of seconds" in note for note in notes(trio, job))
 
 
+LOST_PEER = "RuntimeError('[gloo/transport/tcp/pair.cc:553] Connection closed by peer')"
+
+
+@pytest.mark.parametrize(
+    ("removes_handler", "raised", "runs_hooks"),
+    [
+        (True, LOST_PEER, False),
+        (True, "type('SIGTERMException', (SystemExit,), {})()", False),
+        (False, LOST_PEER, True),
+        (True, "SystemExit(0)", True),
+        (True, "SystemExit(143)", True),
+    ],
+)
+def test_a_restart_waits_for_a_peers_exit_hooks_only_if_it_exits_itself_or_keeps_its_handler(
+    trio, tmp_path, removes_handler, raised, runs_hooks
+):
+    """The first two are Lightning's ways to end. Its handler calls a collective, which may raise."""
+    script = f"""
+import atexit, os, pathlib, signal, time
+ready = pathlib.Path({str(tmp_path / "ready")!r})
+def handle(*_):
+    if {removes_handler}:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    print("handled", flush=True)
+    raise {raised}
+if os.environ["RANK"] == "0":
+    atexit.register(print, "exit hook", flush=True)
+    signal.signal(signal.SIGTERM, handle)
+    ready.touch()
+    time.sleep(600)
+while not ready.exists():
+    time.sleep(0.01)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    trio.write("train.py", script)
+    job = trio.submit("--retries", 0, "-N", 2, "train.py")
+
+    cause = trio.wait_for_end(job, "failed")["cause"]
+
+    assert (cause["rank"], cause["guess"]) == (1, False)
+    texts = trio.texts(job)
+    assert (texts.count("handled"), "exit hook" in texts) == (1, runs_hooks)
+    assert any("Connection closed by peer" in text for text in texts) == (raised == LOST_PEER)
+
+
 def test_a_failed_rank_that_is_still_saving_gets_more_time(trio):
     lines = [
         "def save(until=time.monotonic() + 2.5):",

@@ -182,12 +182,16 @@ class ExitNotes:
         if ranks is None:
             return
         rank = int(claimed_rank) if int(claimed_rank) in ranks else ranks.start
+        if self._run_is_ending and event in ("uncaught", "terminated") and not sender.catches(signal.SIGTERM):
+            # A handler took the first SIGTERM and has been removed, as Lightning's is. The restart would
+            # now wait for this interpreter to unload torch. A script's own exit may still flush its files.
+            sender.send(signal.SIGTERM)
         if event == "started":
             if (note := self._latest.get(rank)) and (
                 note.process.pid == sender.pid or not note.process.alive()
             ):
                 self._forget(note)
-        elif event == "uncaught" or not self._run_is_ending:
+        elif event == "uncaught" or (event == "exit" and not self._run_is_ending):
             lines = self._spool.mask.apply(text).decode(errors="replace").split("\n")
             kept = "\n".join(line[:_LONGEST_LINE] for line in lines)[-_LONGEST_TEXT:]
             self._latest[rank] = _Note(sender, rank, int(status), event == "uncaught", kept)

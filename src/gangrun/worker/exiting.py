@@ -34,6 +34,8 @@ class Reporter:
             self._send("exit", status, handled)
         elif status:
             self._send("exit", status, None)
+        elif type(requested).__name__ == "SIGTERMException":  # Lightning's, after it has closed its loggers
+            self._send("terminated", 0, None)
 
     def uncaught(self) -> None:
         error = sys.last_value

@@ -112,7 +112,12 @@ class _ExitHooks:
             if requested is None:
                 if hasattr(sys, "last_value"):
                     self._report("uncaught")
-            elif not isinstance(code := requested.code, (int, type(None))) or code or requested.__context__:
+            elif (
+                type(requested) is not SystemExit
+                or not isinstance(code := requested.code, (int, type(None)))
+                or code
+                or requested.__context__
+            ):
                 self._report("exit", requested)
 
     def _report(self, event: str, *arguments: object) -> None:
