@@ -6,6 +6,8 @@ from support.box import Box, BoxCluster
 
 pytestmark = pytest.mark.hosts
 PORTS = "29400-29409"
+# Podman prefers netavark where it is installed, which would keep the networks outside the box.
+PODMAN = ("podman", "--network-backend=cni")
 RING = """
     import socket, time, gangrun
     me = gangrun.info()
@@ -25,16 +27,16 @@ class Bridged(BoxCluster):
         folders = [*(f"{path}:{path}:ro" for path in images.python_folders()), f"{self.root}:{self.root}"]
         options = ["--rm", "--replace", f"--name={host}", "--env=GANG_*", f"--publish={PORTS}:{PORTS}"]
         options += ["--network", host, *(f"--volume={folder}" for folder in folders)]
-        return [*self.box.hosts[host].enter, "podman", "run", *options, images.WITH_PYTHON]
+        return [*self.box.hosts[host].enter, *PODMAN, "run", *options, images.WITH_PYTHON]
 
 
 def test_bridged_agents_form_a_gang_through_the_addresses_that_they_advertise(tmp_path):
     with Box(tmp_path / "box") as box, Bridged(tmp_path / "cluster", box, listen_host=box.address) as cluster:
-        images.import_usual(box)
+        images.import_usual(box, PODMAN)
         box.run("mount", "-t", "tmpfs", "tmpfs", "/etc/cni/net.d")
         hosts = [box.host(name) for name in ("left", "right")]
         for host in hosts:
-            box.run("podman", "network", "create", "--disable-dns", host.name)
+            box.run(*PODMAN, "network", "create", "--disable-dns", host.name)
             cluster.add_node(host.name, "--advertise", host.address, "--ports", PORTS, wait=False)
 
         job = cluster.submit("-N", 2, "--procs", 2, "--retries", 0, cluster.write("ring.py", RING))
