@@ -51,7 +51,7 @@ HYDRA = "\nSet the environment variable HYDRA_FULL_ERROR=1 for a complete stack 
 CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"
 RICH = """\
 ╭──── Traceback (most recent call last) ────╮
-│ /work/train.py:3 in f                     │
+│ /code/train.py:3 in f                     │
 │ ❱  3 │   raise                            │
 ╰───────────────────────────────────────────╯
 {}
@@ -61,7 +61,7 @@ LOGURU = """\
 2026-01-01 10:00:00.029 | ERROR    | __main__:<module>:12 - An error has been caught
 Traceback (most recent call last):
 
-> File "/work/train.py", line 12, in <module>
+> File "/code/train.py", line 12, in <module>
     fit(model)
     └ <function fit at 0x7f1173955620>
 
@@ -70,11 +70,11 @@ Expected: 3
 """
 GROUP = """\
   + Exception Group Traceback (most recent call last):
-  |   File "/work/train.py", line 6, in g
+  |   File "/code/train.py", line 6, in g
   | ExceptionGroup: two failed (2 sub-exceptions)
   +-+---------------- 1 ----------------
     | Traceback (most recent call last):
-    |   File "/work/train.py", line 2, in load
+    |   File "/code/train.py", line 2, in load
     | KeyError: 'k'
     +---------------- 2 ----------------
     | ValueError: a
@@ -112,7 +112,7 @@ def test_the_exception_is_found_however_it_is_printed(printed, message):
     [
         ("/lib/http/client.py", "ConnectionResetError: Connection reset by peer", ExitKind.ERROR, False),
         ("/lib/multiprocessing/connection.py", "BrokenPipeError: Broken pipe", ExitKind.ERROR, False),
-        ("/work/train.py", "ConnectionResetError: Connection reset by peer", ExitKind.LOST_PEER, True),
+        ("/code/train.py", "ConnectionResetError: Connection reset by peer", ExitKind.LOST_PEER, True),
         (
             "/lib/torch/distributed/c10d.py",
             "RuntimeError: Connection reset by peer",
