@@ -366,7 +366,7 @@ class Supervisor:
         for child, process in self._trainers():
             claimed = process.claimed_rank()
             rank = int(claimed) if child.ranks > 1 and claimed.isdecimal() else child.rank
-            if process.state in "Tt":
+            if process.is_frozen:
                 remarks[rank] = "frozen (stopped by a signal or a debugger)"
             elif not (process.catches(STACK_SIGNAL) and process.send(STACK_SIGNAL)):
                 remarks[rank] = "in a program that gives no Python stack"

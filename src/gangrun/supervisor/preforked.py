@@ -4,7 +4,7 @@ import json
 import os
 import socket
 
-from gangrun.supervisor.process_tree import look_up
+from gangrun.supervisor.process_tree import child_can_run
 from gangrun.supervisor.protocol import ProcessSpec
 
 _FORKS, _STUB_SERVER = "GANG_WARM_FORKS", "GANG_WARM_STUBS"
@@ -22,8 +22,8 @@ class PreforkedRanks:
 
     def are_ready(self) -> bool:
         """Whether there are forks, and none was killed or frozen while it waited."""
-        forks = [look_up(pid) for pid, _ in (*self._waiting, *self._stub_servers)]
-        return bool(forks) and all(p and p.parent == os.getpid() and p.state not in "TtZ" for p in forks)
+        forks = [*self._waiting, *self._stub_servers]
+        return bool(forks) and all(child_can_run(pid) for pid, _ in forks)
 
     def start(self, plan: ProcessSpec, outputs: list[int]) -> int | None:
         """Returns the pid, or None if no live fork is left."""

@@ -37,6 +37,11 @@ class Process(NamedTuple):
     def is_stub(self) -> bool:
         return self.name.startswith(_STUB)
 
+    @property
+    def is_frozen(self) -> bool:
+        """Stopped by a signal or a debugger."""
+        return self.state in "Tt"
+
     def inner_pid(self) -> int | None:
         """The pid inside the process's own container."""
         pids = re.search(rb"NSpid:(.*)", self.read("status"))
@@ -97,6 +102,18 @@ def look_up(pid: int) -> Process | None:
         return Process(pid, int(fields[1]), fields[0].decode(), int(fields[19]), name)
     except (OSError, IndexError):
         return None
+
+
+def look_up_child(pid: int | None) -> Process | None:
+    """None unless the pid still belongs to a child of this process."""
+    process = look_up(pid) if pid else None
+    return process if process and process.parent == os.getpid() else None
+
+
+def child_can_run(pid: int | None) -> bool:
+    """Whether a child of this process has neither ended nor been frozen."""
+    process = look_up_child(pid)
+    return process is not None and process.state != "Z" and not process.is_frozen
 
 
 def everyone() -> Iterator[Process]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gangrun.supervisor.children import Started, start
-from gangrun.supervisor.process_tree import Process, look_up
+from gangrun.supervisor.process_tree import child_can_run, look_up_child
 from gangrun.supervisor.protocol import ProcessSpec
 
 _WAIT = 'read -r _ 2> /dev/null < "$1.go" && . "$1"'
@@ -37,7 +37,7 @@ class WaitingShells:
         """Returns the client of the shell that runs the script. None if no shell is ready."""
         for script, client in self._clients.items():
             with suppress(OSError), open(self._open_fifo(script, os.O_WRONLY), "wb", buffering=0) as fifo:
-                if _can_run(client) and write_script(script):
+                if child_can_run(client.pid) and write_script(script):
                     fifo.write(b"\n")
                     return self._clients.pop(script)
         return None
@@ -48,7 +48,7 @@ class WaitingShells:
             script, client = self._clients.popitem()
             with suppress(OSError):
                 os.close(self._open_fifo(script, os.O_RDWR))
-            if process := _process_of(client):
+            if process := look_up_child(client.pid):
                 process.send(signal.SIGCONT)  # The run's end would wait for a frozen client.
             for descriptor in client.outputs:
                 os.close(descriptor)
@@ -60,13 +60,3 @@ class WaitingShells:
         with suppress(OSError):
             os.unlink(path)
         return descriptor
-
-
-def _process_of(client: Started) -> Process | None:
-    process = look_up(client.pid) if client.pid else None
-    return process if process and process.parent == os.getpid() else None
-
-
-def _can_run(client: Started) -> bool:
-    process = _process_of(client)
-    return process is not None and process.state not in "TtZ"

@@ -63,7 +63,7 @@ class NextSupervisor:
     def _frozen(self) -> Process | None:
         """The pid is still the supervisor's, because the supervisor is still connected."""
         process = None if self.client.gone else look_up(self.client.status.own_pid)
-        return process if process and process.state in "Tt" else None
+        return process if process and process.is_frozen else None
 
     async def _tether(self) -> None:
         self.client.send({"do": "tether"})
