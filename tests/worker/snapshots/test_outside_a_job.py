@@ -1,6 +1,8 @@
 """`gangrun.steps` in a plain Python process, where it resumes from a local folder."""
 
+import os
 import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -82,6 +84,25 @@ def test_a_finished_loop_takes_no_steps_and_a_higher_total_goes_on(tmp_path, cap
     assert "Resuming from the checkpoint at step 20" in capsys.readouterr().err
     assert train("a", total=25) == (list(range(20, 25)), train("b", total=25)[1])
     assert sorted(path.name for path in (tmp_path / "a").iterdir()) == ["step-20", "step-25"]
+
+
+def test_another_rank_may_delete_an_old_checkpoint_at_the_same_time(tmp_path, monkeypatch, capsys):
+    real, deleted = os.scandir, []
+
+    def delete_before_listing(path="."):
+        if str(path).endswith("step-5") and not deleted:
+            deleted.append(path)
+            shutil.rmtree(path)
+        return real(path)
+
+    train("a", total=5)
+    train("a", total=10)
+    monkeypatch.setattr(os, "scandir", delete_before_listing)
+    train("a", total=15)
+
+    assert deleted
+    assert "Warning" not in capsys.readouterr().err
+    assert sorted(os.listdir(tmp_path / "a")) == ["step-10", "step-15"]
 
 
 def test_a_script_resumes_after_kill_9_but_not_from_a_run_with_other_arguments(tmp_path):

@@ -113,8 +113,9 @@ class FolderStorage(Storage):
         yield folder
         if kept := self._complete_checkpoints()[-_KEPT:]:
             for older in self._folder.glob("step-*"):
-                if 0 <= _step_of(older) < _step_of(kept[0]) and any(older.glob("rank-*.distcp")):
-                    shutil.rmtree(older, ignore_errors=True)
+                with suppress(FileNotFoundError):  # Another rank has just deleted the folder.
+                    if 0 <= _step_of(older) < _step_of(kept[0]) and any(older.glob("rank-*.distcp")):
+                        shutil.rmtree(older, ignore_errors=True)
 
     def after_step(self, done: int, slots: Slots, schedule: Schedule) -> None:
         self._agree(done, schedule)
