@@ -8,6 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import psutil
+from support.files import files_in
 from support.hosts import HostsCluster
 from support.waiting import until
 
@@ -117,7 +118,7 @@ def _in_place(cluster, job, plain, total):
     sent, restart_s, read_s, nodes = [], [], [], job.nodes
     for _ in range(_RESTARTS):
         read_s.append(baselines.cold_read_s(plain))
-        files = (path for name in nodes for path in cluster.nodes[name].data.rglob("*") if path.is_file())
+        files = (path for name in nodes for path in files_in(cluster.nodes[name].data) if path.is_file())
         baselines.drop_from_page_cache(path for path in files if path.stat().st_size >= 2**20)
         meter = _Meter(cluster)
         restart_s.append(job.kill_rank())
@@ -135,7 +136,7 @@ def _one_replaced(cluster, job, plain, part_bytes):
     sender, receiver = cluster.lan.host(holder), cluster.lan.host(spare.name)
     plain_rate = statistics.median(baselines.plain_tls_rate(sender, receiver, plain) for _ in range(3))
     for name in job.nodes:  # Both copies are read from the page cache.
-        for path in cluster.nodes[name].data.rglob("*"):
+        for path in files_in(cluster.nodes[name].data):
             if path.is_file() and path.stat().st_size == part_bytes:
                 baselines.read(path)
     meter = _Meter(cluster)

@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import pytest
+from support.files import matching
 from support.waiting import need, until
 
 # Its own file shows how far it has got while nobody is there to take its logs.
@@ -110,7 +111,7 @@ def test_an_agent_killed_while_preparing_costs_no_retry(cluster):
     (node,) = cluster.add_nodes(1)
     setup = "test $GANG_ATTEMPT = 2 || { touch $GANG_OUTPUT_DIR/began; sleep 600; }"
     job = cluster.submit("--retries", 0, "--setup", setup, "true")
-    until(lambda: list(node.data.glob("jobs/*/output/began")), "the set-up to begin")
+    until(lambda: matching(node.data, "jobs/*/output/began"), "the set-up to begin")
 
     node.kill()
     node.start()

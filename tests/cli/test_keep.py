@@ -1,6 +1,7 @@
 """`--keep` and `--on`, with real agents."""
 
 import pytest
+from support.files import matching
 from support.waiting import until
 
 import gangrun
@@ -21,7 +22,7 @@ def fail(cluster, *options):
     job = cluster.submit(*size, "--keep", "1h", "-e", f"GO={go}", *options, cluster.write("train.py", BROKEN))
     waiting = cluster.submit(*size, "true")
     for node in cluster.nodes.values():
-        until(lambda node=node: list(node.data.glob(f"jobs/{job}-*/work/notes.txt")), "the notes")
+        until(lambda node=node: matching(node.data, f"jobs/{job}-*/work/notes.txt"), "the notes")
     go.touch()
     return cluster.wait_for_end(job, "failed"), waiting
 

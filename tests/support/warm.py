@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from support.cluster import job_processes
+from support.files import matching
 from support.waiting import until
 
 FACTS = Path(__file__).with_name("facts.py")
@@ -115,12 +116,12 @@ class WarmJob:
 
     def waiting(self, attempt):
         """That attempt's supervisor and its one fork, once the supervisor has started."""
-        until(lambda: list(self.cluster.root.glob(f"*/jobs/{self.id}-*/attempt_{attempt}/spool")), "a spool")
+        until(lambda: matching(self.cluster.root, f"*/jobs/{self.id}-*/attempt_{attempt}/spool"), "a spool")
         first, second = self.forks(attempt)
         return (first, second) if second.ppid() == first.pid else (second, first)
 
     def in_folder_of(self, attempt):
-        folders = self.cluster.root.glob(f"*/jobs/{self.id}-*/attempt_{attempt}")
+        folders = matching(self.cluster.root, f"*/jobs/{self.id}-*/attempt_{attempt}")
         return [process for folder in folders for process in job_processes(folder)]
 
     def parents(self):

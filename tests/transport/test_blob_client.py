@@ -4,6 +4,7 @@ import random
 from contextlib import closing
 
 import pytest
+from support.files import matching
 
 from gangrun.model.errors import ConflictError, DamagedError, InvalidError, NotFoundError
 from gangrun.model.files import FileEntry, Manifest
@@ -48,7 +49,7 @@ def test_the_server_keeps_nothing_of_a_wrong_or_unfinished_blob(server, tmp_path
         blob_client.download(server.admin, [digest(b"promised")], tmp_path)
     with pytest.raises(InvalidError):
         server.admin.call("POST", "/v1/blobs/fetch", ["../admin.token"])
-    assert not list(server.data.glob("blobs/.incoming/*/*"))
+    assert not matching(server.data, "blobs/.incoming/*/*")
 
 
 def test_a_blob_that_rotted_on_the_server_is_not_cached(server, tmp_path):

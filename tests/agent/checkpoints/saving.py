@@ -3,6 +3,8 @@
 from pathlib import Path
 from tempfile import mkdtemp
 
+from support.files import matching
+
 
 class Saver:
     def __init__(self, cluster, kib, *words, options=()):
@@ -45,5 +47,5 @@ class Saver:
 
     def cached(self, node):
         """The files in the job's cache on that node."""
-        found = self.cluster.nodes[node].data.glob(f"jobs/{self.job}-*/cache/*")
+        found = matching(self.cluster.nodes[node].data, f"jobs/{self.job}-*/cache/*")
         return [path for path in found if len(path.name) == 64]

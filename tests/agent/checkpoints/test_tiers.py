@@ -8,6 +8,7 @@ import ssl
 import psutil
 import pytest
 from agent.checkpoints.saving import Saver
+from support.files import matching
 from support.waiting import until
 
 from gangrun.agent.files import peer_protocol
@@ -87,8 +88,8 @@ def test_an_unchanged_file_is_stored_once_and_outlasts_the_checkpoint_that_broug
         saver.save(step)
     saver.finish()
 
-    until(lambda: len(list(root.glob(f"job-{saver.job}-*/*"))) == 2, "the first checkpoint to be pruned")
-    assert len({path.stat().st_ino for path in root.glob(f"job-{saver.job}-*/*/rank-0/base-0")}) == 1
+    until(lambda: len(matching(root, f"job-{saver.job}-*/*")) == 2, "the first checkpoint to be pruned")
+    assert len({path.stat().st_ino for path in matching(root, f"job-{saver.job}-*/*/rank-0/base-0")}) == 1
     again = Saver(trio, 1, "base=300", options=("--resume-from", saver.job))
     assert again.started(1) == ["from 3 with base-0 shard-0 (2)"]
     again.finish()
@@ -192,7 +193,7 @@ def test_a_frozen_server_delays_no_save_and_the_node_keeps_few(cluster):
     try:
         for step in range(2, 10):
             (saver.orders / f"save-{step}").touch()
-        until(lambda: list(cluster.root.glob("n1/jobs/*/attempt_1/checkpoints/sent/9_9_0")), "the last save")
+        until(lambda: matching(cluster.root, "n1/jobs/*/attempt_1/checkpoints/sent/9_9_0"), "the last save")
         until(lambda: len(saver.cached("n1")) <= 4, "older saves to be deleted")
     finally:
         cluster.server.signal(signal.SIGCONT)

@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 from support.cluster import GANG, Cluster
 from support.crashing_sum import assert_resumes_from_a_snapshot
+from support.files import matching
 from support.interactive import ECHO_SERVER, assert_terminal_and_forward_work, screen
 from support.waiting import need, until
 from support.warm import WarmJob, assert_alike, script, stand_in_for_torch
@@ -176,7 +178,11 @@ def test_checkpoints_results_and_exec_work_across_an_agent_restart_and_a_retry(l
     next(process for process in node.job_processes() if "counting.py" in process.cmdline()).kill()
     lab.wait_until_under_way(job, 2)
     lab.finish(job)
-    assert {path.stat().st_uid for path in store.rglob("*")} == {ADA}
+    owners = set()
+    for path in matching(store, "**/*"):
+        with suppress(FileNotFoundError):  # The last prune may still be running.
+            owners.add(path.stat().st_uid)
+    assert owners == {ADA}
     lab.gang("pull", job, lab.root / "pulled")
     assert [path.read_text() for path in (lab.root / "pulled").rglob("result.txt")] == ["kept\n"]
 

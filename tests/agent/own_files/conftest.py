@@ -3,6 +3,7 @@ import textwrap
 
 import pytest
 from server.db.conftest import _s3, s3
+from support.files import contents, matching
 from support.waiting import until
 
 __all__ = ["_s3", "s3"]
@@ -70,8 +71,8 @@ class Script:
         store = store or self.cluster.server.data
 
         def stored():
-            paths = store.glob(f"**/job-{self.id}-*/state/**/*")
-            return any(path.is_file() and path.read_text() == content for path in paths)
+            paths = matching(store, f"**/job-{self.id}-*/state/**/*")
+            return any(found == content.encode() for _, found in contents(paths))
 
         until(stored, lambda: self.cluster.describe(self.id))
         self.cluster.wait_for_job(self.id, lambda view: view["state_saved_at"], "a save")

@@ -1,6 +1,7 @@
 """`--state` is copied as it is written, and a half-written file never replaces a whole one."""
 
 import pytest
+from support.files import matching
 from support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -24,7 +25,7 @@ def test_state_outlives_its_node_and_old_copies_are_deleted(cluster, script, tmp
         job.tell(f"stored {step}")
 
     def copies():
-        return sorted(path.name for path in root.glob(f"**/job-{job.id}-*/state/**/step-*"))
+        return sorted(path.name for path in matching(root, f"**/job-{job.id}-*/state/**/step-*"))
 
     until(lambda: copies() == ["step-3", "step-4"], "the older copies to be deleted")
     job.lose_node(0)
@@ -111,7 +112,7 @@ def test_the_save_made_at_a_stop_reaches_more_nodes_and_a_job_that_resumes_from_
     body = 'ATTEMPT == 1 and (wait_for("removed"), die())'
     second = script(trio, body, "-N", 3, "--resume-from", first.id, "--resume-args", "--resume")
     assert second.began(1) == [({"ckpt/model": "at the stop"}, ["--resume"])] * 3
-    until(lambda: list(trio.server.data.glob(f"**/job-{second.id}-*/state/**/model")), "its own copy")
+    until(lambda: matching(trio.server.data, f"**/job-{second.id}-*/state/**/model"), "its own copy")
     trio.gang("rm", first.id)
     second.tell("removed")
     second.end()
@@ -217,7 +218,7 @@ def test_in_place_state_is_progress_and_is_not_copied(trio, script):
 
     assert [args for _, args in job.began(4)] == [["--resume"]] * 2
     assert job.warnings() == ""
-    assert not list(trio.server.data.glob(f"**/job-{job.id}-*/state"))
+    assert not matching(trio.server.data, f"**/job-{job.id}-*/state")
 
 
 def test_resume_args_that_a_shell_would_ignore_are_refused(trio):

@@ -3,6 +3,7 @@
 import pytest
 from agent.results.test_attempts import deliver, pulled
 from server.db.sample import entry
+from support.files import matching
 from support.waiting import until
 
 from gangrun.agent.results.select_files import LocalFile, choose, summarize
@@ -70,6 +71,6 @@ def test_the_server_holds_an_older_agent_to_the_policys_limit_and_keeps_none_of_
     with pytest.raises(InvalidError, match=r"limits\.results_files"):
         deliver(agent, run, a="one", b="two")
 
-    until(lambda: not list(server.data.glob("blobs/??/*")), "the blobs to go")
+    until(lambda: not matching(server.data, "blobs/??/*"), "the blobs to go")
     deliver(agent, run, a="one")
     assert blob_client.find_missing(server.admin, [entry("a", b"one").digest]) == []

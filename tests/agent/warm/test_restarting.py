@@ -7,12 +7,12 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 from support.cluster import Cluster
+from support.files import files_with
 from support.waiting import until
 from support.warm import WarmJob, assert_alike, freeze, orders_folder, script, stand_in_for_torch
 
@@ -360,9 +360,7 @@ def test_a_warm_rank_has_its_secret_which_stays_out_of_logs_and_files(jobs):
     facts = restarted_warm(job)
 
     assert (facts["more"], facts["environ"]["TOKEN"]) == (_SECRET[::-1], "***")
-    for path in job.cluster.nodes["n1"].data.rglob("*"):
-        with suppress(FileNotFoundError):
-            assert not (path.is_file() and _SECRET.encode() in path.read_bytes()), path
+    assert files_with(job.cluster.nodes["n1"].data, _SECRET) == []
 
 
 def test_a_slow_module_that_the_script_imports_late_is_loaded_too(jobs):

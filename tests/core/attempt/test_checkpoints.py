@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support.cluster import clean_environment
+from support.files import matching
 from support.waiting import until
 
 READ_BACK = """
@@ -85,7 +86,7 @@ def test_only_the_last_few_are_kept_in_a_shared_folder(trio, tmp_path):
     view = trio.wait_for_end(trio.submit(*options, trio.write("save.py", SAVE_THREE)))
 
     assert [saved["step"] for saved in view["checkpoints"]] == [20, 30]
-    until(lambda: len(list(tmp_path.glob("store/*/*-*"))) == 2, "the oldest to be deleted")
+    until(lambda: len(matching(tmp_path, "store/*/*-*")) == 2, "the oldest to be deleted")
     assert sorted(path.read_text() for path in tmp_path.glob("store/*/*/rank-0/shards/0")) == ["0@20", "0@30"]
 
 

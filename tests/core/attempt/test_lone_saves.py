@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 from agent.checkpoints.saving import Saver
 from sqlalchemy import create_engine
+from support.files import matching
 from support.waiting import until
 
 from gangrun.model.files import CheckpointId, CheckpointRecord, FileEntry
@@ -34,7 +35,7 @@ def start(trio, folder, script=RANK_0_SAVES):
 
 def test_rank_0_s_saves_count_and_do_not_pile_up(trio, tmp_path):
     job = start(trio, tmp_path)
-    until(lambda: len(list(trio.server.data.glob(f"checkpoints/job-{job}-*/*"))) <= 3, "pruning")
+    until(lambda: len(matching(trio.server.data, f"checkpoints/job-{job}-*/*")) <= 3, "pruning")
 
     (tmp_path / "die").touch()
 

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from support.cluster import send
+from support.files import matching
 from support.waiting import until
 
 
@@ -130,11 +131,11 @@ def test_a_frozen_node_that_thaws_in_the_next_attempt_cannot_join_report_or_comm
     # The rank finishes the very part that the first attempt's checkpoint lacks, before its agent wakes.
     (cluster.root / "thawed").touch()
     send(stale, signal.SIGCONT)
-    until(lambda: list(frozen.data.glob("jobs/*/attempt_1/checkpoints/ready/*")), "the stale part")
+    until(lambda: matching(frozen.data, "jobs/*/attempt_1/checkpoints/ready/*"), "the stale part")
     frozen.signal(signal.SIGCONT)
 
     cluster.wait_for_node(frozen.name)
-    until(lambda: not list(frozen.data.glob("jobs/*/attempt_1")), "the stale run to be forgotten")
+    until(lambda: not matching(frozen.data, "jobs/*/attempt_1"), "the stale run to be forgotten")
     assert frozen.job_processes() == []
     view = cluster.job(job)
     assert (view["state"], len(view["attempts"])) == ("running", 2)

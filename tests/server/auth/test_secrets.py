@@ -4,7 +4,6 @@ import json
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -12,6 +11,7 @@ import pytest
 from server.auth.callers import Person, ask, bearer
 from server.auth.private_code import private_code
 from support.cluster import Cluster, job_processes
+from support.files import files_with
 from support.s3 import moto_s3
 from support.waiting import until
 
@@ -38,15 +38,6 @@ def lab(tmp_path_factory):
         no_credentials = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
         running.add_node("n1", env=no_credentials | {"no_proxy": "127.0.0.1"})
         yield running
-
-
-def files_with(folder, text):
-    found = []
-    for parent, _, names in os.walk(folder):
-        for path in (Path(parent, name) for name in names):
-            with suppress(FileNotFoundError):
-                found += [path] if path.is_file() and text.encode() in path.read_bytes() else []
-    return found
 
 
 def command_lines(lab):

@@ -1,6 +1,7 @@
 import pytest
 from server.db.sample import check_secrets_open, everything, files_in, fill, gang, log_loss, save_checkpoint
 from server.harness import output, until
+from support.files import matching
 
 from gangrun.model.errors import ConflictError, GangError
 from gangrun.server.housekeeping import backup
@@ -58,7 +59,7 @@ def test_a_checkpoint_that_is_replaced_during_a_backup_is_in_it(start_server, ba
     (kept,) = (tmp_path / "copy/checkpoints").glob("job-*/1-1/rank-0/weights")
     assert kept.read_text() == "old"
     save_checkpoint(agent, run, 4, b"newest")
-    until(lambda: [path.name for path in server.data.glob("checkpoints/job-*/*")] == ["1-4"])
+    until(lambda: [path.name for path in matching(server.data, "checkpoints/job-*/*")] == ["1-4"])
 
 
 def test_nothing_is_overwritten(start_server, tmp_path):

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from support.files import contents, matching
 from support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -40,7 +41,7 @@ def steps(view):
 
 
 def stored_steps(store):
-    return sorted(int(path.read_text()) for path in store.glob("job-*/*/rank-0/step"))
+    return sorted(int(step) for _, step in contents(matching(store, "job-*/*/rank-0/step")))
 
 
 def back_up(cluster):
@@ -55,7 +56,7 @@ def restore(cluster):
 
 
 def wait_for_manifest(store, name):
-    until(lambda: list(store.glob(f"job-*/{name}/manifest.json")), f"the manifest of {name}")
+    until(lambda: matching(store, f"job-*/{name}/manifest.json"), f"the manifest of {name}")
 
 
 def test_a_job_that_restarted_and_ended_after_the_backup_resumes_from_its_final_checkpoint(cluster):
@@ -120,7 +121,7 @@ def test_checkpoints_that_cannot_be_shown_to_be_whole_are_kept(cluster):
     (cluster.root / "wait-3").unlink()
     cluster.wait_for_end(job)
     until(lambda: stored_steps(store) == [12], "old checkpoints to be pruned")
-    (manifest,) = store.glob("job-*/1-12/manifest.json")
+    (manifest,) = matching(store, "job-*/1-12/manifest.json")
     manifest.unlink()
 
     restore(cluster)

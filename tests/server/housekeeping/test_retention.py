@@ -6,6 +6,7 @@ import time
 import pytest
 from server.db.sample import checkpoints_of, entry, gang, run_whole_job, save_checkpoint, snapshot_of
 from server.harness import until
+from support.files import files_in, matching
 from support.waiting import until as eventually
 
 from gangrun.model import agent_protocol
@@ -27,7 +28,7 @@ class Kept:
             bucket = Bucket(self._url, os.environ)
             return [key.removeprefix(bucket.prefix) for page in bucket.pages(bucket.prefix) for key in page]
         data = self.server.data
-        return [os.path.relpath(f"{top}/{name}", data) for top, _, names in os.walk(data) for name in names]
+        return [os.path.relpath(path, data) for path in files_in(data)]
 
     def has_blob(self, text):
         return any(key.endswith(entry("", text.encode()).digest) for key in self.files())
@@ -45,7 +46,7 @@ class Kept:
     def let_two_days_pass_for_blobs(self):
         if self._url:
             self._postgres.run("UPDATE blobs SET wanted_at = wanted_at - 2 * 86400", self.server.db)
-        for path in self.server.data.glob("blobs/??/*"):
+        for path in matching(self.server.data, "blobs/??/*"):
             os.utime(path, (then := time.time() - 2 * 86400, then))
 
 
@@ -162,6 +163,6 @@ def test_nodes_trim_their_caches_and_the_jobs_own_store(cluster):
     cluster.finish(running)
     eventually(lambda: not used.exists() and not list((node.data / "blobs").glob("[!.]*")))
 
-    assert list(store.glob("job-*/*"))
+    assert matching(store, "job-*/*")
     cluster.gang("rm", first)
-    eventually(lambda: not list(store.glob("job-*/*")))
+    eventually(lambda: not matching(store, "job-*/*"))

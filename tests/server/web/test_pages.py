@@ -100,7 +100,7 @@ def test_a_chart_says_at_the_first_visit_that_values_are_damaged(pair, visit, pa
     script = "import gangrun\nfor step in range(40_000): gangrun.log({'loss': step}, step=step)"
     job = pair.submit(pair.write("long.py", script))
     pair.wait_for_end(job)
-    (path,) = pair.server.data.rglob(f"{job}-*.db")
+    (path,) = pair.server.data.glob(f"metrics/{job}-*.db")
     with closing(sqlite3.connect(path)) as db, db:
         assert db.execute("UPDATE blocks SET checksum = checksum + 1").rowcount
     for address in (f"jobs/{job}/metrics?", f"jobs/{job}?", f"compare?jobs={job}&"):
