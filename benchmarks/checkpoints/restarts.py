@@ -4,7 +4,7 @@ import io
 import re
 import shutil
 import statistics
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import psutil
@@ -114,12 +114,17 @@ def restarts(folder, nodes, part_bytes):
         yield "server memory", _peak_bytes([cluster.server])
 
 
+def _sizes(cluster, nodes):
+    for path in (path for name in nodes for path in files_in(cluster.nodes[name].data)):
+        with suppress(FileNotFoundError):
+            yield path, path.stat().st_size
+
+
 def _in_place(cluster, job, plain, total):
     sent, restart_s, read_s, nodes = [], [], [], job.nodes
     for _ in range(_RESTARTS):
         read_s.append(baselines.cold_read_s(plain))
-        files = (path for name in nodes for path in files_in(cluster.nodes[name].data) if path.is_file())
-        baselines.drop_from_page_cache(path for path in files if path.stat().st_size >= 2**20)
+        baselines.drop_from_page_cache(path for path, size in _sizes(cluster, nodes) if size >= 2**20)
         meter = _Meter(cluster)
         restart_s.append(job.kill_rank())
         sent.append(meter.sent())
@@ -135,10 +140,9 @@ def _one_replaced(cluster, job, plain, part_bytes):
     (spare,) = cluster.add_nodes(1)
     sender, receiver = cluster.lan.host(holder), cluster.lan.host(spare.name)
     plain_rate = statistics.median(baselines.plain_tls_rate(sender, receiver, plain) for _ in range(3))
-    for name in job.nodes:  # Both copies are read from the page cache.
-        for path in files_in(cluster.nodes[name].data):
-            if path.is_file() and path.stat().st_size == part_bytes:
-                baselines.read(path)
+    for path, size in _sizes(cluster, job.nodes):  # Both copies are read from the page cache.
+        if size == part_bytes:
+            baselines.read(path)
     meter = _Meter(cluster)
     rate = baselines.receive_rate(receiver, part_bytes, lambda: cluster.nodes[lost].crash())
     job.restarted()

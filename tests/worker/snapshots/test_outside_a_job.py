@@ -86,6 +86,7 @@ def test_a_finished_loop_takes_no_steps_and_a_higher_total_goes_on(tmp_path, cap
     assert sorted(path.name for path in (tmp_path / "a").iterdir()) == ["step-20", "step-25"]
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="there `Path.glob` ignores a deleted folder")
 def test_another_rank_may_delete_an_old_checkpoint_at_the_same_time(tmp_path, monkeypatch, capsys):
     real, deleted = os.scandir, []
 
