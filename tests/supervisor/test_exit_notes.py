@@ -78,7 +78,7 @@ LOST_PEER = "RuntimeError('[gloo/transport/tcp/pair.cc:553] Connection closed by
 
 
 @pytest.mark.parametrize(
-    ("removes_handler", "raised", "runs_hooks"),
+    ("removes_handler", "raised", "unloads"),
     [
         (True, LOST_PEER, False),
         (True, "type('SIGTERMException', (SystemExit,), {})()", False),
@@ -87,20 +87,28 @@ LOST_PEER = "RuntimeError('[gloo/transport/tcp/pair.cc:553] Connection closed by
         (True, "SystemExit(143)", True),
     ],
 )
-def test_a_restart_waits_for_a_peers_exit_hooks_only_if_it_exits_itself_or_keeps_its_handler(
-    trio, tmp_path, removes_handler, raised, runs_hooks
+def test_a_peer_finishes_its_saves_but_unloads_only_if_it_exits_itself_or_keeps_its_handler(
+    trio, tmp_path, removes_handler, raised, unloads
 ):
     """The first two are Lightning's ways to end. Its handler calls a collective, which may raise."""
     script = f"""
-import atexit, os, pathlib, signal, time
+import atexit, os, pathlib, signal, threading, time
 ready = pathlib.Path({str(tmp_path / "ready")!r})
+def save(where):
+    time.sleep(0.1)
+    print("saved in", where)
+class Loaded:
+    def __del__(self, write=os.write):
+        write(1, b"unloaded\\n")
 def handle(*_):
+    threading.Thread(target=save, args=["a thread"]).start()
     if {removes_handler}:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     print("handled", flush=True)
     raise {raised}
 if os.environ["RANK"] == "0":
-    atexit.register(print, "exit hook", flush=True)
+    loaded = Loaded()
+    atexit.register(save, "a hook")
     signal.signal(signal.SIGTERM, handle)
     ready.touch()
     time.sleep(600)
@@ -115,8 +123,35 @@ os.kill(os.getpid(), signal.SIGKILL)
 
     assert (cause["rank"], cause["guess"]) == (1, False)
     texts = trio.texts(job)
-    assert (texts.count("handled"), "exit hook" in texts) == (1, runs_hooks)
+    assert {"saved in a thread", "saved in a hook"} <= set(texts)
+    assert (texts.count("handled"), "unloaded" in texts) == (1, unloads)
     assert any("Connection closed by peer" in text for text in texts) == (raised == LOST_PEER)
+
+
+def test_a_rank_whose_own_exception_is_never_printed_is_blamed_although_sigterm_ends_it(trio, tmp_path):
+    script = f"""
+import os, pathlib, signal, sys, time
+ready = pathlib.Path({str(tmp_path / "ready")!r})
+if os.environ["RANK"] == "0":
+    sys.excepthook = lambda *_: None
+    told = []
+    signal.signal(signal.SIGTERM, lambda *_: told.append(True))
+    try:
+        raise ValueError("loss is not finite")
+    finally:
+        ready.touch()
+        while not told:
+            time.sleep(0.01)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+while not ready.exists():
+    time.sleep(0.01)
+raise {LOST_PEER}
+"""
+    job = trio.submit("--retries", 0, "-N", 2, trio.write("train.py", script))
+
+    cause = trio.wait_for_end(job, "failed")["cause"]
+
+    assert (cause["rank"], cause["message"], cause["guess"]) == (0, "ValueError: loss is not finite", False)
 
 
 def test_a_failed_rank_that_is_still_saving_gets_more_time(trio):
@@ -254,7 +289,7 @@ def run_with_hooks(tmp_path):
 @pytest.mark.parametrize(
     ("code", "report"),
     [
-        ("1 / 0", "uncaught 1 ZeroDivisionError"),
+        ("1 / 0", "uncaught 1 ZeroDivisionError finished 0"),
         ("exit(4)", "exit 4"),
         ("try: sys.exit('no')\nfinally: pass", "exit 1"),
         ("import contextlib\nwith contextlib.nullcontext():\n sys.exit(2)", "exit 2"),

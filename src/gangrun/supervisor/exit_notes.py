@@ -147,6 +147,16 @@ class ExitNotes:
             if not is_cleaner(process):
                 process.send(signal.SIGKILL)
 
+    def _end_before_unloading(self, process: Process, rank: int) -> None:
+        """Otherwise a restart waits for this Python to unload torch.
+
+        A handler took the first SIGTERM and has been removed, as Lightning's is.
+        """
+        if self._run_is_ending and not process.catches(signal.SIGTERM):
+            if (note := self._latest.get(rank)) and note.process.pid == process.pid:
+                note.killed = True  # The note explains the failure, although the exit status differs.
+            process.send(signal.SIGTERM)
+
     def _accept(self, _: int) -> None:
         with suppress(OSError):
             link, _address = self._listener.accept()
@@ -182,11 +192,9 @@ class ExitNotes:
         if ranks is None:
             return
         rank = int(claimed_rank) if int(claimed_rank) in ranks else ranks.start
-        if self._run_is_ending and event in ("uncaught", "terminated") and not sender.catches(signal.SIGTERM):
-            # A handler took the first SIGTERM and has been removed, as Lightning's is. The restart would
-            # now wait for this interpreter to unload torch. A script's own exit may still flush its files.
-            sender.send(signal.SIGTERM)
-        if event == "started":
+        if event == "finished":
+            self._end_before_unloading(sender, rank)
+        elif event == "started":
             if (note := self._latest.get(rank)) and (
                 note.process.pid == sender.pid or not note.process.alive()
             ):

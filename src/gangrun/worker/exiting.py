@@ -19,6 +19,7 @@ class Reporter:
 
     def __init__(self, run_folder: str, rank: str) -> None:
         self._folder, self._rank = run_folder, rank
+        self._may_be_ended = False
 
     def start(self) -> None:
         """An earlier Python has failed. Its shell script may have gone on, or it may have called `exec`."""
@@ -27,6 +28,7 @@ class Reporter:
     def exit(self, requested: SystemExit) -> None:
         code, handled = requested.code, requested.__context__
         status = 0 if code is None else code & 0xFF if isinstance(code, int) else 1
+        self._may_be_ended = type(requested).__name__ == "SIGTERMException"  # Lightning's
         # Hydra and many scripts print an exception, and exit inside the `except` block.
         if isinstance(handled, Exception):
             if status:
@@ -34,8 +36,6 @@ class Reporter:
             self._send("exit", status, handled)
         elif status:
             self._send("exit", status, None)
-        elif type(requested).__name__ == "SIGTERMException":  # Lightning's, after it has closed its loggers
-            self._send("terminated", 0, None)
 
     def uncaught(self) -> None:
         error = sys.last_value
@@ -46,7 +46,15 @@ class Reporter:
             self._send("uncaught", 130, None)
         else:
             _offer_post_mortem(error)
+            self._may_be_ended = True
             self._send("uncaught", 1, error)
+
+    def finish(self) -> None:
+        """Threads and `atexit` hooks have ended. After its own exit, a script also gets to close files."""
+        if self._may_be_ended:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            self._send("finished", 0, None)
 
     def _send(self, event: str, status: int, error: "BaseException | None") -> None:
         sockets = __import__("_socket")

@@ -51,10 +51,13 @@ class _ExitHooks:
     """
 
     def __init__(self) -> None:
-        self._folder, self._rank, self._pid = os.environ["GANG_RUN_DIR"], _rank(), os.getpid()
+        """Made before a zygote imports any library, because the first `atexit` hook runs last."""
         self._ended = False
+        self._reporter: Any = None
+        __import__("atexit").register(self._after_atexit_hooks)
 
     def install(self) -> None:
+        self._folder, self._rank, self._pid = os.environ["GANG_RUN_DIR"], _rank(), os.getpid()
         if "threading" in sys.modules:
             self._run_before_threads_are_joined("threading")
         else:
@@ -120,10 +123,16 @@ class _ExitHooks:
             ):
                 self._report("exit", requested)
 
+    def _after_atexit_hooks(self) -> None:
+        if self._reporter and os.getpid() == self._pid:
+            self._report("finish")
+
     def _report(self, event: str, *arguments: object) -> None:
         try:
-            exiting = _load("_gangrun_exiting", os.path.join(_INJECTED, "gangrun/worker/exiting.py"))
-            getattr(exiting.Reporter(self._folder, self._rank), event)(*arguments)
+            if self._reporter is None:
+                exiting = _load("_gangrun_exiting", os.path.join(_INJECTED, "gangrun/worker/exiting.py"))
+                self._reporter = exiting.Reporter(self._folder, self._rank)
+            getattr(self._reporter, event)(*arguments)
         except Exception:  # the job must not notice; its output is then the only evidence
             pass
 
@@ -236,6 +245,7 @@ def _run_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     _inject_gangrun()
+    _exit_hooks = _ExitHooks()
     _warm = _run_zygote() if "GANG_WARM_PARENT" in os.environ else None
     _patch_keys, _run_folder = (
         os.environ.get("GANG_PATCHES", "").split(","),
@@ -247,7 +257,7 @@ if __name__ == "sitecustomize":
         _recorder = None
     _install_patches()
     if _rank() and "GANG_RUN_DIR" in os.environ and "GANG_EXEC_ID" not in os.environ:
-        _ExitHooks().install()
+        _exit_hooks.install()
     try:  # noqa: SIM105 (contextlib would slow the start of every process)
         _enable_stack_dumps()
     except (KeyError, OSError):
