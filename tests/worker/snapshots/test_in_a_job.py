@@ -36,7 +36,9 @@ def wait_for_steps(cluster, job, attempt, amount=5):
 
 
 def repeated(cluster, job, attempt):
-    return steps(cluster, job, attempt - 1)[-1][0] + 1 - steps(cluster, job, attempt)[0][0]
+    first = steps(cluster, job, attempt)[0][0]
+    cluster.wait_for_lines(job, f"^step {first - 1} from", attempt=attempt - 1, rank=0)
+    return steps(cluster, job, attempt - 1)[-1][0] + 1 - first
 
 
 def kill_a_rank(node):
@@ -110,6 +112,8 @@ def test_a_stop_saves_a_checkpoint_from_which_other_nodes_go_on(cluster):
 
     cluster.gang("suspend", job)
     view = cluster.wait_for_job(job, lambda view: view["state"] == "queued" and view["checkpoints"])
+    for rank in (0, 1):  # An attempt ends before its last lines arrive, and a crash would lose them.
+        cluster.wait_for_lines(job, f"^step {view['checkpoints'][-1]['step'] - 1} from", rank=rank)
     for node in nodes:
         node.crash()
     cluster.add_nodes(2)
