@@ -13,7 +13,7 @@ from gangrun.integrations import exchange, trainer_files
 from gangrun.integrations.status import counted_by_agent
 from gangrun.integrations.status import say as say
 from gangrun.integrations.status import show_progress as show_progress
-from gangrun.worker import shared_counters, start_step
+from gangrun.worker import cpu_math, shared_counters, start_step
 from gangrun.worker.checkpoints import checkpoint, last_checkpoint
 from gangrun.worker.identity import info, is_beside_rank, run_folder
 
@@ -42,6 +42,7 @@ class Training:
     def __init__(self, library: str) -> None:
         global _trainings
         _trainings += 1
+        cpu_math.initialize()
         self._label = {"library": library, "training": _trainings}
         self.resume_from: Path | None = None
         self.resume_step = 0

@@ -250,3 +250,25 @@ def test_a_loader_resumes_at_every_position_however_the_script_iterates_it(tmp_p
         """,
         python_with("torchdata"),
     )
+
+
+def test_the_first_step_on_two_threads_is_as_exact_as_later_ones(tmp_path):
+    """Without gangrun's call, MKL gave an inexact root in 1 to 2% of processes, on an Intel CPU."""
+    script = """
+import os, torch, gangrun
+from gangrun.worker.snapshots import folder_storage, loop
+inexact = 0
+for _ in range(400):
+    if not os.fork():
+        torch.set_num_threads(2)
+        for step in gangrun.steps(1, {"model": torch.nn.Linear(1, 1)}):
+            values, rows = torch.rand(8192), torch.rand(96, 64)
+            rows @ rows.T, torch.ones(100_000).add_(1)
+            os._exit(not torch.equal(values.sqrt(), values.sqrt()))
+    inexact += os.wait()[1] != 0
+print(inexact)
+"""
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=tmp_path, env=clean_environment(), capture_output=True, text=True)
+
+    assert (done.stdout, done.stderr) == ("0\n", "")

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Callable, Iterable
 
+from gangrun.worker import cpu_math
 from gangrun.worker.snapshots.values import is_instance
 
 LARGE_BYTES = 1 << 16
@@ -73,6 +74,8 @@ class TorchTraining:
             _Buckets(ddp) for ddp in wrappers if any(id(p) in in_modules for p in ddp.parameters())
         ]
         self._gpu = next((p.device for p in self.parameters() if getattr(p, "is_cuda", False)), None)
+        if self._modules or self.optimizers:
+            cpu_math.initialize()
 
     def on_own_gpu(self) -> AbstractContextManager[Any]:
         """Makes the model's GPU the current one, because a script need not call `set_device`."""
