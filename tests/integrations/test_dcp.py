@@ -35,6 +35,7 @@ if attempt == 2:
 for step in (first, first + 1):
     train_step(*state, step)
 save(*state, first + 2)
+print("saved")
 time.sleep(600 if attempt < 5 else 0)
 """
 
@@ -47,7 +48,9 @@ def test_fsdp_resumes_exactly_after_losing_a_rank_a_disk_and_both_copies_and_at_
 
     def nodes_after_saving(attempt):
         view = hosts.wait_for_job(job, lambda view: 2 * attempt in [at["step"] for at in view["checkpoints"]])
-        return view["attempts"][attempt - 1]["nodes"]
+        nodes = view["attempts"][attempt - 1]["nodes"]
+        hosts.wait_for_lines(job, "^saved$", len(nodes), attempt=attempt)  # A fault would lose later lines.
+        return nodes
 
     processes = hosts.nodes[nodes_after_saving(1)[1]].job_processes()
     send([process for process in processes if process.environ().get("RANK") == "1"], signal.SIGKILL)

@@ -56,6 +56,7 @@ def test_state_alone_carries_it_through_a_lost_node_and_a_preemption(hosts):
     options = ("-N", 2, "--cpus", 4, "--preemptible", "--state", "snapshot.pt")
     job = hosts.submit(*options, hosts.write("train.py", SCRIPT))
     view = hosts.wait_for_job(job, lambda view: view["state_saved_at"], "a save")
+    hosts.wait_for_lines(job, "waiting at 10", 2)  # The crash would lose lines that have not arrived.
     lost = hosts.nodes[view["attempts"][0]["nodes"][0]]
     lost.crash()
     shutil.rmtree(lost.data, ignore_errors=True)
