@@ -28,7 +28,7 @@ def train(steps: int, save_every: int, pause: float) -> None:
     images, labels = torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels)
     train_x, test_x, train_y, test_y = train_test_split(images, labels, test_size=0.2, random_state=0)
 
-    torch.ones(1).sqrt()  # A process's first root may be inexact if several threads compute it.
+    torch.ones(1).sqrt()  # On a CPU, the first square root may be inexact if several threads compute it.
     torch.manual_seed(me.rank)
     network = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 10))
     optimizer = torch.optim.Adam(network.parameters(), lr=0.01)

@@ -148,9 +148,9 @@ class ExitNotes:
                 process.send(signal.SIGKILL)
 
     def _end_before_unloading(self, process: Process, rank: int) -> None:
-        """Otherwise a restart waits for this Python to unload torch.
+        """Sends SIGTERM again, so that a restart does not wait for this Python to unload torch.
 
-        A handler took the first SIGTERM and has been removed, as Lightning's is.
+        The script's signal handler took the first SIGTERM and has been removed, as Lightning's is.
         """
         if self._run_is_ending and not process.catches(signal.SIGTERM):
             if (note := self._latest.get(rank)) and note.process.pid == process.pid:
@@ -199,7 +199,7 @@ class ExitNotes:
                 note.process.pid == sender.pid or not note.process.alive()
             ):
                 self._forget(note)
-        elif event == "uncaught" or (event == "exit" and not self._run_is_ending):
+        elif event == "uncaught" or not self._run_is_ending:
             lines = self._spool.mask.apply(text).decode(errors="replace").split("\n")
             kept = "\n".join(line[:_LONGEST_LINE] for line in lines)[-_LONGEST_TEXT:]
             self._latest[rank] = _Note(sender, rank, int(status), event == "uncaught", kept)

@@ -19,7 +19,7 @@ class Reporter:
 
     def __init__(self, run_folder: str, rank: str) -> None:
         self._folder, self._rank = run_folder, rank
-        self._may_be_ended = False
+        self._may_skip_unloading = False
 
     def start(self) -> None:
         """An earlier Python has failed. Its shell script may have gone on, or it may have called `exec`."""
@@ -28,7 +28,7 @@ class Reporter:
     def exit(self, requested: SystemExit) -> None:
         code, handled = requested.code, requested.__context__
         status = 0 if code is None else code & 0xFF if isinstance(code, int) else 1
-        self._may_be_ended = type(requested).__name__ == "SIGTERMException"  # Lightning's
+        self._may_skip_unloading = type(requested).__name__ == "SIGTERMException"  # Lightning's
         # Hydra and many scripts print an exception, and exit inside the `except` block.
         if isinstance(handled, Exception):
             if status:
@@ -46,12 +46,15 @@ class Reporter:
             self._send("uncaught", 130, None)
         else:
             _offer_post_mortem(error)
-            self._may_be_ended = True
+            self._may_skip_unloading = True
             self._send("uncaught", 1, error)
 
     def finish(self) -> None:
-        """Threads and `atexit` hooks have ended. After its own exit, a script also gets to close files."""
-        if self._may_be_ended:
+        """Tells the supervisor that threads and `atexit` hooks have ended, so it may end this process.
+
+        Not after the script's own `sys.exit`, because unloading modules flushes the files left open.
+        """
+        if self._may_skip_unloading:
             sys.stdout.flush()
             sys.stderr.flush()
             self._send("finished", 0, None)

@@ -116,7 +116,7 @@ class _ExitHooks:
                 if hasattr(sys, "last_value"):
                     self._report("uncaught")
             elif (
-                type(requested) is not SystemExit
+                type(requested) is not SystemExit  # `exiting` looks for Lightning's subclass
                 or not isinstance(code := requested.code, (int, type(None)))
                 or code
                 or requested.__context__
