@@ -4,11 +4,11 @@ import io
 import re
 import shutil
 import statistics
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import psutil
-from support.files import files_in
+from support.files import files_under, stat_each
 from support.hosts import HostsCluster
 from support.waiting import until
 
@@ -115,9 +115,9 @@ def restarts(folder, nodes, part_bytes):
 
 
 def _sizes(cluster, nodes):
-    for path in (path for name in nodes for path in files_in(cluster.nodes[name].data)):
-        with suppress(FileNotFoundError):
-            yield path, path.stat().st_size
+    for name in nodes:
+        for path, status in stat_each(files_under(cluster.nodes[name].data)):
+            yield path, status.st_size
 
 
 def _in_place(cluster, job, plain, total):

@@ -49,7 +49,8 @@ def test_fsdp_resumes_exactly_after_losing_a_rank_a_disk_and_both_copies_and_at_
     def nodes_after_saving(attempt):
         view = hosts.wait_for_job(job, lambda view: 2 * attempt in [at["step"] for at in view["checkpoints"]])
         nodes = view["attempts"][attempt - 1]["nodes"]
-        hosts.wait_for_lines(job, "^saved$", len(nodes), attempt=attempt)  # A fault would lose later lines.
+        # A destroyed node loses the log lines that it has not sent.
+        hosts.wait_for_lines(job, "^saved$", len(nodes), attempt=attempt)
         return nodes
 
     processes = hosts.nodes[nodes_after_saving(1)[1]].job_processes()

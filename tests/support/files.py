@@ -14,17 +14,24 @@ def matching(folder, pattern):
     return [folder / name for name in names]
 
 
-def files_in(folder):
+def files_under(folder):
     return [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
 
 
-def contents(paths):
-    """Yields the path and the bytes of each that is still a file."""
+def read_each(paths):
+    """Yields the path and the bytes of each file that still exists."""
     for path in paths:
         with suppress(FileNotFoundError):
             if path.is_file():
                 yield path, path.read_bytes()
 
 
+def stat_each(paths):
+    """Yields the path and the status of each file or folder that still exists."""
+    for path in paths:
+        with suppress(FileNotFoundError):
+            yield path, path.stat()
+
+
 def files_with(folder, text):
-    return [path for path, content in contents(files_in(folder)) if text.encode() in content]
+    return [path for path, content in read_each(files_under(folder)) if text.encode() in content]

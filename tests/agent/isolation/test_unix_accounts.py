@@ -5,14 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 from support.cluster import GANG, Cluster
 from support.crashing_sum import assert_resumes_from_a_snapshot
-from support.files import matching
+from support.files import matching, stat_each
 from support.interactive import ECHO_SERVER, assert_terminal_and_forward_work, screen
 from support.waiting import need, until
 from support.warm import WarmJob, assert_alike, script, stand_in_for_torch
@@ -178,11 +177,7 @@ def test_checkpoints_results_and_exec_work_across_an_agent_restart_and_a_retry(l
     next(process for process in node.job_processes() if "counting.py" in process.cmdline()).kill()
     lab.wait_until_under_way(job, 2)
     lab.finish(job)
-    owners = set()
-    for path in matching(store, "**/*"):
-        with suppress(FileNotFoundError):  # The last prune may still be running.
-            owners.add(path.stat().st_uid)
-    assert owners == {ADA}
+    assert {status.st_uid for _, status in stat_each(matching(store, "**/*"))} == {ADA}
     lab.gang("pull", job, lab.root / "pulled")
     assert [path.read_text() for path in (lab.root / "pulled").rglob("result.txt")] == ["kept\n"]
 

@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 from server.db.conftest import _s3, s3
-from support.files import contents, matching
+from support.files import matching, read_each
 from support.waiting import until
 
 __all__ = ["_s3", "s3"]
@@ -72,7 +72,7 @@ class Script:
 
         def stored():
             paths = matching(store, f"**/job-{self.id}-*/state/**/*")
-            return any(found == content.encode() for _, found in contents(paths))
+            return any(found == content.encode() for _, found in read_each(paths))
 
         until(stored, lambda: self.cluster.describe(self.id))
         self.cluster.wait_for_job(self.id, lambda view: view["state_saved_at"], "a save")

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support.files import contents, matching
+from support.files import matching, read_each
 from support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -41,7 +41,7 @@ def steps(view):
 
 
 def stored_steps(store):
-    return sorted(int(step) for _, step in contents(matching(store, "job-*/*/rank-0/step")))
+    return sorted(int(step) for _, step in read_each(matching(store, "job-*/*/rank-0/step")))
 
 
 def back_up(cluster):

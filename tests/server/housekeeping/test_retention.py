@@ -6,7 +6,7 @@ import time
 import pytest
 from server.db.sample import checkpoints_of, entry, gang, run_whole_job, save_checkpoint, snapshot_of
 from server.harness import until
-from support.files import files_in, matching
+from support.files import files_under, matching
 from support.waiting import until as eventually
 
 from gangrun.model import agent_protocol
@@ -28,7 +28,7 @@ class Kept:
             bucket = Bucket(self._url, os.environ)
             return [key.removeprefix(bucket.prefix) for page in bucket.pages(bucket.prefix) for key in page]
         data = self.server.data
-        return [os.path.relpath(path, data) for path in files_in(data)]
+        return [os.path.relpath(path, data) for path in files_under(data)]
 
     def has_blob(self, text):
         return any(key.endswith(entry("", text.encode()).digest) for key in self.files())

@@ -253,7 +253,7 @@ def test_a_loader_resumes_at_every_position_however_the_script_iterates_it(tmp_p
 
 
 def test_the_first_step_on_two_threads_is_as_exact_as_later_ones(tmp_path):
-    """Without gangrun's call, MKL gave an inexact root in 1 to 2% of processes, on an Intel CPU."""
+    """Without `cpu_math`, MKL gave an inexact square root in 1 to 2% of processes, on an Intel CPU."""
     script = """
 import os, torch, gangrun
 from gangrun.worker.snapshots import folder_storage, loop
